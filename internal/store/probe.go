@@ -1,0 +1,38 @@
+package store
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"time"
+)
+
+// Probe runs the store's own check, if it has one, then a write and a read.
+func Probe(ctx context.Context, s Store) error {
+	done := make(chan error, 1)
+	go func() { done <- probe(ctx, s) }() // a check need not heed ctx
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func probe(ctx context.Context, s Store) error {
+	if checker, ok := s.(Checker); ok {
+		if err := checker.Check(ctx); err != nil {
+			return err
+		}
+	}
+	name := "probe:" + rand.Text()
+	_, swapped, err := s.Swap(ctx, name, nil, []byte("probe"), time.Second)
+	if err != nil {
+		return err
+	}
+	if !swapped {
+		return errors.New("it refused to store a new name")
+	}
+	_, err = s.Get(ctx, name)
+	return err
+}
