@@ -1,0 +1,190 @@
+package engine
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/record"
+	"github.com/idempotency/idempotency/internal/store"
+)
+
+const (
+	renewalsPerLease = 3
+	renewalRetry     = 250 * time.Millisecond
+)
+
+var errContended = errors.New("the record keeps changing")
+
+// Claim is the right to run. Its owner must Finish or Release it.
+type Claim struct {
+	work  *Work
+	room  *room
+	first sight  // the claim as first written
+	prior *sight // what it replaced
+	sent  time.Time
+	lock  bool
+
+	// Guarded by work.mu, which is never held across a store operation: every
+	// write is a swap, so they may race.
+	last     []byte // the best guess at the stored bytes
+	staged   []byte // the outcome that the handler's transaction wrote
+	revision uint32
+	renewal  *time.Timer
+	lapse    *time.Timer // of a lock
+	retired  bool        // renewal is over
+	hasTurn  bool
+}
+
+func (w *Work) newClaim(req *Request, room *room, prior *sight, now time.Time) *Claim {
+	c := &Claim{work: w, room: room, prior: prior, sent: now, lock: req.lock}
+	c.first.record = record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: record.NewOwner(), Retention: req.Retention}
+	if req.lock {
+		c.first.record.Fence = nextFence(prior)
+	}
+	// The claim outlives its lease, so that a crash reads as abandoned, not new.
+	c.first.Entry = store.Entry{Value: c.first.record.Encode(), TTL: w.terms.Lease + req.Retention}
+	c.last = c.first.Value
+	return c
+}
+
+// Takeover reports whether the claim replaced an abandoned one.
+func (c *Claim) Takeover() bool { return c.prior.record.State == record.Claimed }
+
+// Fence is a lock's fencing number.
+func (c *Claim) Fence() int64 { return c.first.record.Fence }
+
+// hold starts renewing a claim that the store has accepted.
+func (c *Claim) hold() {
+	c.work.mu.Lock()
+	defer c.work.mu.Unlock()
+	lease := c.work.terms.Lease
+	c.hasTurn = true
+	c.renewal = time.AfterFunc(time.Until(c.sent.Add(lease/renewalsPerLease)), c.renew)
+	if c.lock {
+		// Counted from the send, this ends no later than the store's lease.
+		c.lapse = time.AfterFunc(time.Until(c.sent.Add(lease)), c.lose)
+	}
+}
+
+func (c *Claim) renew() {
+	w := c.work
+	w.mu.Lock()
+	c.revision++
+	next := c.first.record
+	next.Revision = c.revision
+	retired, hung := c.retired, w.hung()
+	w.mu.Unlock()
+	if retired {
+		return
+	}
+	if hung {
+		c.lose()
+		return
+	}
+
+	sent, pause := time.Now(), w.terms.Lease/renewalsPerLease
+	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL}
+	owned, err := renewed.apply(w.engine.storeContext(sent), w.engine.store)
+	if err != nil {
+		c.report(RenewalFailed, err)
+		pause = min(pause, renewalRetry)
+	} else if !owned {
+		c.lose()
+		return
+	}
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if c.retired {
+		return
+	}
+	if err == nil {
+		c.last = renewed.value
+		if c.lock {
+			c.lapse.Reset(time.Until(sent.Add(w.terms.Lease)))
+		}
+	}
+	c.renewal.Reset(time.Until(sent.Add(pause)))
+}
+
+// retire ends renewal, and reports whether it was going on.
+func (c *Claim) retire() bool {
+	c.work.mu.Lock()
+	defer c.work.mu.Unlock()
+	if c.retired {
+		return false
+	}
+	c.retired = true
+	c.renewal.Stop()
+	if c.lock {
+		c.lapse.Stop()
+	}
+	return true
+}
+
+// lose tells the handler that another call may now have the name.
+func (c *Claim) lose() {
+	if !c.retire() {
+		return
+	}
+	w := c.work
+	w.mu.Lock()
+	w.lost = true
+	cancel := w.cancel
+	w.mu.Unlock()
+	if cancel != nil {
+		cancel(ErrLeaseLost)
+	}
+	c.leaveRoom()
+	c.report(LeaseLost, ErrLeaseLost)
+}
+
+func (c *Claim) leaveRoom() {
+	c.work.mu.Lock()
+	hadTurn := c.hasTurn
+	c.hasTurn = false
+	c.work.mu.Unlock()
+	if hadTurn {
+		c.room.leave(true)
+	}
+}
+
+// owns reports whether stored bytes are this claim, or what stands where the
+// claim never arrived or a failover forgot it.
+func (c *Claim) owns(stored []byte) bool {
+	if stored == nil || bytes.Equal(stored, c.prior.Value) {
+		return true
+	}
+	r, err := record.Decode(stored)
+	return err == nil && r.State == record.Claimed && r.Owner == c.first.record.Owner
+}
+
+// Stage writes the outcome through a handler's transaction, and fails with
+// ErrLeaseLost unless that replaces this very claim. value must be unique.
+func (c *Claim) Stage(ctx context.Context, tx store.Store, value []byte) error {
+	staged := write{claim: c, value: value, ttl: c.first.record.Retention, strict: true}
+	owned, err := staged.apply(ctx, tx)
+	if err != nil {
+		return err
+	}
+	if !owned {
+		return ErrLeaseLost
+	}
+	c.work.mu.Lock()
+	defer c.work.mu.Unlock()
+	c.staged = value
+	return nil
+}
+
+// Staged reports whether Stage has succeeded.
+func (c *Claim) Staged() bool {
+	c.work.mu.Lock()
+	defer c.work.mu.Unlock()
+	return c.staged != nil
+}
+
+func (c *Claim) report(kind IncidentKind, err error) {
+	c.work.engine.report(Incident{Kind: kind, Method: c.work.terms.Method, Name: c.room.name, Err: err})
+}

@@ -1,0 +1,181 @@
+package engine
+
+import (
+	"bytes"
+	"context"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/record"
+	"github.com/idempotency/idempotency/internal/store"
+)
+
+const (
+	// maxPending is the backlog of writes at which new claims are refused.
+	maxPending = 4096
+	// maxRetryTime bounds a write's retries, as does the life of its claim.
+	maxRetryTime = time.Hour
+	firstRetry   = 10 * time.Millisecond
+	lastRetry    = 400 * time.Millisecond
+	// vacantTime outlasts the longest that TCP holds on to a late write.
+	vacantTime = 15 * time.Minute
+)
+
+// write replaces a claim. Any number of attempts, in any order, leave the same record.
+type write struct {
+	claim    *Claim
+	value    []byte
+	ttl      time.Duration
+	restores bool // value is what the claim replaced
+	finishes bool // value is an outcome
+	strict   bool // nothing but the claim itself may be replaced
+	landed   atomic.Bool
+}
+
+// Finish records an outcome. If the store fails, the write goes on in the background.
+func (c *Claim) Finish(value []byte) {
+	start := time.Now()
+	c.outcome(value).settle()
+	c.work.StoreTime += time.Since(start)
+}
+
+// FinishLater is Finish without waiting for the store.
+func (c *Claim) FinishLater(value []byte) {
+	e, w := c.work.engine, c.outcome(value)
+	if e.backlogged() {
+		w.settle()
+		return
+	}
+	e.pending.Add(1)
+	go func() {
+		defer e.pending.Add(-1)
+		w.settle()
+	}()
+}
+
+// Release gives the claim back, so that a retry runs.
+func (c *Claim) Release() {
+	c.vacancy().settle()
+}
+
+func (c *Claim) outcome(value []byte) *write {
+	return &write{claim: c, value: value, ttl: c.first.record.Retention, finishes: true}
+}
+
+// vacancy puts back what the claim replaced, in new bytes, so that a late copy
+// of the claim no longer matches.
+func (c *Claim) vacancy() *write {
+	prior := c.prior.record
+	if c.lock || prior.State != record.Issued && prior.State != record.Claimed {
+		value, ttl := Vacate(c.first.record)
+		return &write{claim: c, value: value, ttl: ttl}
+	}
+	// A token keeps its end, and an abandoned call stays abandoned.
+	prior.Revision = rand.Uint32()
+	return &write{claim: c, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent), restores: true}
+}
+
+// Vacate returns the record that frees r's name, and its time to live.
+func Vacate(r record.Record) ([]byte, time.Duration) {
+	vacant := record.Record{State: record.Vacant, Owner: record.NewOwner(), Fence: r.Fence}
+	if r.Fence != 0 {
+		return vacant.Encode(), lockRetention
+	}
+	return vacant.Encode(), vacantTime
+}
+
+// apply swaps the value in, and reports false if the name is another's by now.
+func (w *write) apply(ctx context.Context, s store.Store) (owned bool, err error) {
+	c := w.claim
+	c.work.mu.Lock()
+	old := c.last
+	c.work.mu.Unlock()
+	for range maxSwaps {
+		value, ttl := w.value, w.ttl
+		if old == nil && w.restores {
+			// It has expired, and must not come back.
+			value, ttl = Vacate(c.first.record)
+		}
+		current, swapped, err := s.Swap(ctx, c.room.name, old, value, ttl)
+		if err != nil || swapped {
+			return swapped, err
+		}
+		old = current.Value
+		if w.strict && (old == nil || bytes.Equal(old, c.prior.Value)) {
+			return false, nil
+		}
+		if !c.owns(old) {
+			c.work.mu.Lock()
+			defer c.work.mu.Unlock()
+			return !w.strict && bytes.Equal(old, c.staged), nil
+		}
+	}
+	return false, errContended
+}
+
+// land makes one attempt, unless an earlier one has succeeded.
+func (w *write) land() (owned bool, err error) {
+	if w.landed.Load() {
+		return false, nil
+	}
+	e := w.claim.work.engine
+	owned, err = w.apply(e.storeContext(time.Now()), e.store)
+	if err == nil {
+		w.landed.Store(true)
+	}
+	return owned, err
+}
+
+// settle ends a held claim with w and passes the turn on.
+func (w *write) settle() {
+	c := w.claim
+	renewing := c.retire()
+	owned, err := false, c.work.storeFailure()
+	if err == nil {
+		owned, err = w.land()
+	}
+	switch {
+	case err != nil:
+		c.work.noteFailure(err)
+		w.retryInBackground(err)
+	case owned && w.finishes && !c.Staged():
+		c.room.publish(see(store.Entry{Value: w.value, TTL: w.ttl}, nil))
+	case !owned && renewing:
+		c.report(LeaseLost, ErrLeaseLost)
+	}
+	c.leaveRoom()
+}
+
+func (e *Engine) backlogged() bool { return e.pending.Load() >= maxPending }
+
+func (w *write) retryInBackground(cause error) {
+	c := w.claim
+	e := c.work.engine
+	e.pending.Add(1)
+	release := e.rooms.hold(c.room.name, w)
+	c.report(WriteDelayed, cause)
+	go func() {
+		err := w.retry(cause)
+		release()
+		e.pending.Add(-1)
+		if err != nil {
+			c.report(WriteDropped, err)
+		} else {
+			c.report(WriteLanded, nil)
+		}
+	}()
+}
+
+func (w *write) retry(err error) error {
+	giveUp := time.Now().Add(min(w.claim.first.TTL, maxRetryTime))
+	for pause := firstRetry; err != nil && time.Now().Before(giveUp); pause = min(2*pause, lastRetry) {
+		select {
+		case <-time.After(pause/2 + rand.N(pause/2)):
+			_, err = w.land()
+		case <-w.claim.work.engine.stopped.Done():
+			return err
+		}
+	}
+	return err
+}

@@ -1,0 +1,79 @@
+package record
+
+import (
+	"crypto/aes"
+	"crypto/cipher"
+	"sync"
+
+	"github.com/klauspost/compress/zstd"
+)
+
+const (
+	sealOverhead = 12 + 16 // nonce and tag
+	// Below compressFrom, compression saves too little for its time.
+	compressFrom = 1024
+	maxAnswer    = 32 << 20
+)
+
+// The first byte of the plaintext. The values are part of the record format.
+const (
+	codecNone = 0
+	codecZstd = 1
+)
+
+// Seal returns a finished record whose answer only id opens.
+func Seal(id *Identity, state State, fingerprint Fingerprint, answer []byte) []byte {
+	scratch := buffers.Get().(*[]byte)
+	defer buffers.Put(scratch)
+	plain := (*scratch)[:0]
+	if len(answer) >= compressFrom {
+		plain = compressor().EncodeAll(answer, append(plain, codecZstd))
+	}
+	if len(plain) == 0 || len(plain) > len(answer) {
+		plain = append(append(plain[:0], codecNone), answer...)
+	}
+	*scratch = plain
+	r := Record{State: state, Fingerprint: fingerprint}
+	header := r.header(sealOverhead + len(plain))
+	return id.cipher().Seal(header, nil, plain, header)
+}
+
+// Open returns the answer in a finished record that is not a marker.
+func (r *Record) Open(id *Identity) ([]byte, error) {
+	plain, err := id.cipher().Open(nil, nil, r.Sealed, r.header(0))
+	if err != nil || len(plain) == 0 {
+		return nil, ErrUnreadable
+	}
+	switch plain[0] {
+	case codecNone:
+		return plain[1:], nil
+	case codecZstd:
+		if answer, err := decompressor().DecodeAll(plain[1:], nil); err == nil {
+			return answer, nil
+		}
+	}
+	return nil, ErrUnreadable
+}
+
+func (id *Identity) cipher() cipher.AEAD {
+	key := id.derive(forSealing, nil)
+	return must(cipher.NewGCMWithRandomNonce(must(aes.NewCipher(key[:]))))
+}
+
+var (
+	buffers    = sync.Pool{New: func() any { return new([]byte) }}
+	compressor = sync.OnceValue(func() *zstd.Encoder {
+		return must(zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false), zstd.WithWindowSize(128<<10)))
+	})
+	decompressor = sync.OnceValue(func() *zstd.Decoder {
+		return must(zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecoderMaxMemory(maxAnswer)))
+	})
+)
+
+// must is for constructors that fail only on settings, all fixed here.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
