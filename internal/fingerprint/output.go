@@ -1,0 +1,67 @@
+package fingerprint
+
+import "google.golang.org/protobuf/encoding/protowire"
+
+// output grows towards its front. Writing a message backwards gives each
+// nested length just when it is needed, so nothing is measured or moved twice.
+type output struct {
+	buf  []byte
+	size int
+}
+
+func (o *output) reset(expected int) {
+	o.size = 0
+	o.reserve(expected)
+}
+
+func (o *output) bytes() []byte { return o.buf[len(o.buf)-o.size:] }
+
+func (o *output) reserve(n int) {
+	if o.size+n > len(o.buf) {
+		o.grow(n)
+	}
+}
+
+func (o *output) grow(n int) {
+	grown := make([]byte, max(2*len(o.buf), o.size+n))
+	copy(grown[len(grown)-o.size:], o.bytes())
+	o.buf = grown
+}
+
+func (o *output) raw(b []byte) {
+	o.reserve(len(b))
+	o.size += len(b)
+	copy(o.bytes(), b)
+}
+
+func (o *output) varint(v uint64) {
+	n := protowire.SizeVarint(v)
+	o.reserve(n)
+	o.size += n
+	if n == 1 {
+		o.buf[len(o.buf)-o.size] = byte(v)
+		return
+	}
+	protowire.AppendVarint(o.bytes()[:0], v)
+}
+
+func (o *output) tag(number protowire.Number, wire protowire.Type) {
+	o.varint(protowire.EncodeTag(number, wire))
+}
+
+// delimit makes a field of all that was written since the size was mark.
+func (o *output) delimit(number protowire.Number, mark int) {
+	o.varint(uint64(o.size - mark))
+	o.tag(number, protowire.BytesType)
+}
+
+func appendScalar(b []byte, wire protowire.Type, v uint64) []byte {
+	switch wire {
+	case protowire.Fixed32Type:
+		return protowire.AppendFixed32(b, uint32(v))
+	case protowire.Fixed64Type:
+		return protowire.AppendFixed64(b, v)
+	default:
+		return protowire.AppendVarint(b, v)
+	}
+}
