@@ -1,0 +1,44 @@
+package policy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+// Audit checks the policies of one server together. It sorts their methods
+// into those guarded or locked by a rule and the rest.
+func Audit(policies []*Policy) (guarded, unguarded []string, err error) {
+	var faults []error
+	firstUser := map[string]*Policy{} // by namespace
+	for _, p := range slices.SortedFunc(slices.Values(policies), func(a, b *Policy) int { return cmp.Compare(a.Method, b.Method) }) {
+		switch {
+		case p.Err != nil:
+			faults = append(faults, p.Err)
+			continue
+		case p.Declared || len(p.Locks) > 0:
+			guarded = append(guarded, p.Method)
+		default:
+			unguarded = append(unguarded, p.Method)
+		}
+		if p.Never || p.Streaming {
+			continue
+		}
+		if first := firstUser[p.Namespace]; first == nil {
+			firstUser[p.Namespace] = p
+		} else if typeName(first.Request) != typeName(p.Request) || typeName(first.Response) != typeName(p.Response) {
+			faults = append(faults, fmt.Errorf("%s: it shares the prefix %q with %s, whose message types differ", p.Method, p.Namespace, first.Method))
+		}
+	}
+	return guarded, unguarded, errors.Join(faults...)
+}
+
+func typeName(desc protoreflect.MessageDescriptor) protoreflect.FullName {
+	if desc == nil {
+		return ""
+	}
+	return desc.FullName()
+}

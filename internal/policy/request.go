@@ -1,0 +1,80 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/protoadapt"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/idempotency/idempotency/internal/wire"
+)
+
+const maxResources = 64
+
+// Message returns a request or response as a message, or nil if it is none.
+func Message(v any) proto.Message {
+	switch v := v.(type) {
+	case proto.Message:
+		return v
+	case protoadapt.MessageV1:
+		return protoadapt.MessageV2Of(v)
+	}
+	return nil
+}
+
+// Key returns the parts of the key in a request's fields, or nil.
+func (f *Fields) Key(request proto.Message) ([]string, error) {
+	var parts []string
+	var missing Path
+	for _, path := range f.Keys {
+		if part := path.Key(request.ProtoReflect()); part != "" {
+			parts = append(parts, part)
+		} else {
+			missing = path
+		}
+	}
+	if parts != nil && missing != nil {
+		return nil, wire.Cause(fmt.Sprintf("its part %s is empty", missing))
+	}
+	return parts, nil
+}
+
+// Bypassed reports whether a request asks not to be guarded.
+func (f *Fields) Bypassed(request proto.Message) bool {
+	for _, path := range f.Bypasses {
+		if m := path.parent(request.ProtoReflect()); m.Has(path.leaf()) && m.Get(path.leaf()).Bool() {
+			return true
+		}
+	}
+	return false
+}
+
+// Resource is something that a call locks.
+type Resource struct{ Kind, ID string }
+
+// Resources returns what a request locks, in the one order that all calls
+// follow so that none can deadlock.
+func (f *Fields) Resources(request proto.Message) ([]Resource, error) {
+	if len(f.Locks) == 0 {
+		return nil, nil
+	}
+	named := map[Resource]struct{}{}
+	for _, lock := range f.Locks {
+		withinLimit := lock.Path.each(request.ProtoReflect(), func(v protoreflect.Value) bool {
+			if id := idText(lock.Path.leaf(), v); id != "" {
+				named[Resource{lock.Kind, id}] = struct{}{}
+			}
+			return len(named) <= maxResources
+		})
+		if !withinLimit {
+			return nil, wire.Cause(fmt.Sprintf("it names more than %d resources to lock", maxResources))
+		}
+	}
+	return slices.SortedFunc(maps.Keys(named), func(a, b Resource) int {
+		return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.ID, b.ID))
+	}), nil
+}
