@@ -35,7 +35,9 @@ type Stored struct {
 	Header       []*Pair      `protobuf:"bytes,6,rep,name=header,proto3" json:"header,omitempty"`
 	Trailer      []*Pair      `protobuf:"bytes,7,rep,name=trailer,proto3" json:"trailer,omitempty"`
 	// When set, only the caller with this scope may see more than the code.
-	PrivateTo     []byte `protobuf:"bytes,8,opt,name=private_to,json=privateTo,proto3" json:"private_to,omitempty"`
+	PrivateTo []byte `protobuf:"bytes,8,opt,name=private_to,json=privateTo,proto3" json:"private_to,omitempty"`
+	// The call succeeded, but its response is not stored.
+	Withheld      bool `protobuf:"varint,9,opt,name=withheld,proto3" json:"withheld,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -126,6 +128,13 @@ func (x *Stored) GetPrivateTo() []byte {
 	return nil
 }
 
+func (x *Stored) GetWithheld() bool {
+	if x != nil {
+		return x.Withheld
+	}
+	return false
+}
+
 type Pair struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -182,7 +191,7 @@ var File_answer_idempotency_answer_proto protoreflect.FileDescriptor
 
 const file_answer_idempotency_answer_proto_rawDesc = "" +
 	"\n" +
-	"\x1fanswer/idempotency_answer.proto\x12\x1bidempotency.internal.answer\x1a\x19google/protobuf/any.proto\"\xbe\x02\n" +
+	"\x1fanswer/idempotency_answer.proto\x12\x1bidempotency.internal.answer\x1a\x19google/protobuf/any.proto\"\xda\x02\n" +
 	"\x06Stored\x12\x1a\n" +
 	"\bresponse\x18\x01 \x01(\fR\bresponse\x12#\n" +
 	"\rresponse_type\x18\x02 \x01(\tR\fresponseType\x12\x12\n" +
@@ -192,7 +201,8 @@ const file_answer_idempotency_answer_proto_rawDesc = "" +
 	"\x06header\x18\x06 \x03(\v2!.idempotency.internal.answer.PairR\x06header\x12;\n" +
 	"\atrailer\x18\a \x03(\v2!.idempotency.internal.answer.PairR\atrailer\x12\x1d\n" +
 	"\n" +
-	"private_to\x18\b \x01(\fR\tprivateTo\"0\n" +
+	"private_to\x18\b \x01(\fR\tprivateTo\x12\x1a\n" +
+	"\bwithheld\x18\t \x01(\bR\bwithheld\"0\n" +
 	"\x04Pair\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05valueB6Z4github.com/idempotency/idempotency/internal/answerb\x06proto3"

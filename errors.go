@@ -1,0 +1,84 @@
+package idempotency
+
+import (
+	"errors"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/internal/fingerprint"
+	"github.com/idempotency/idempotency/internal/wire"
+)
+
+// Reason says why a guard answered in place of the handler.
+type Reason string
+
+// Each reason comes with one status code.
+const (
+	// ReasonDuplicate (AlreadyExists): the call succeeded earlier.
+	ReasonDuplicate Reason = wire.Duplicate
+	// ReasonInProgress (Aborted): the call is still running. Retry with the same key.
+	ReasonInProgress Reason = wire.InProgress
+	// ReasonOutcomeUnknown (Unknown): the call may have taken effect. Do not
+	// send it again under a new key.
+	ReasonOutcomeUnknown Reason = wire.OutcomeUnknown
+	// ReasonKeyReused (InvalidArgument): the key belongs to a different request.
+	ReasonKeyReused Reason = wire.KeyReused
+	// ReasonKeyMissing (InvalidArgument): the method needs a key.
+	ReasonKeyMissing Reason = wire.KeyMissing
+	// ReasonKeyInvalid (InvalidArgument): the key is malformed.
+	ReasonKeyInvalid Reason = wire.KeyInvalid
+	// ReasonRequestInvalid (InvalidArgument): the request is past one of the guard's limits.
+	ReasonRequestInvalid Reason = wire.RequestInvalid
+	// ReasonCallerUnknown (Unauthenticated): the call has no scope.
+	ReasonCallerUnknown Reason = wire.CallerUnknown
+	// ReasonStoreUnavailable (Unavailable): this attempt ran nothing. Retry with the same key.
+	ReasonStoreUnavailable Reason = wire.StoreUnavailable
+	// ReasonTokenInvalid (FailedPrecondition): the token is unknown, expired or another's.
+	ReasonTokenInvalid Reason = wire.TokenInvalid
+	// ReasonResourceBusy (Aborted): a lock is taken. Retry with the same key.
+	ReasonResourceBusy Reason = wire.ResourceBusy
+)
+
+// ReasonOf returns the reason of a guard's answer, and "" for any other error,
+// such as a handler's own AlreadyExists.
+func ReasonOf(err error) Reason {
+	return Reason(wire.ReasonOf(status.Convert(err)))
+}
+
+// Release marks a handler's error as "nothing happened": the key is released
+// and a retry runs. The caller sees err's own status. Release(nil) is nil.
+//
+// Without a mark, codes that turn a request down are released, and these are
+// kept: Unknown, Internal, DataLoss, Unavailable, DeadlineExceeded, Canceled
+// and plain Go errors.
+func Release(err error) error { return core.Mark(err, false) }
+
+// Keep marks a handler's error as "something may have happened": every retry
+// gets the same status, and none runs. Keep(nil) is nil.
+func Keep(err error) error { return core.Mark(err, true) }
+
+var (
+	// ErrAlreadyDone, returned or wrapped by a handler, says that the work was
+	// done before, as when a unique index fires. The guard records success and
+	// answers with [ReasonDuplicate].
+	ErrAlreadyDone = core.ErrAlreadyDone
+
+	// ErrLeaseLost is the [context.Cause] of a handler's context when its key
+	// or one of its locks may have passed to another call.
+	ErrLeaseLost = engine.ErrLeaseLost
+)
+
+func invalidKey(err error) error {
+	return wire.Refusal(wire.KeyInvalid, core.Explain("the idempotency key is invalid", err))
+}
+
+func invalidRequest(err error) error {
+	if errors.Is(err, fingerprint.ErrTooDeep) {
+		err = wire.Cause(err.Error())
+	} else if _, explained := errors.AsType[wire.Cause](err); !explained {
+		err = wire.Cause("it is not valid protobuf")
+	}
+	return wire.Refusal(wire.RequestInvalid, core.Explain("the request cannot be guarded", err))
+}

@@ -1,0 +1,98 @@
+// Package answer converts between a handler's answer and its stored form.
+package answer
+
+import (
+	"fmt"
+
+	spb "google.golang.org/genproto/googleapis/rpc/status"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+)
+
+const (
+	responseField = 1
+	// A failure over maxFailureBytes keeps only its code and the start of its message.
+	maxFailureBytes = 64 << 10
+	shortMessage    = 1024
+)
+
+// AppendResponse appends a stored answer made of response and rest. It reports
+// false if the response is over limit or cannot be encoded.
+func AppendResponse(b []byte, response proto.Message, rest *Stored, limit int) ([]byte, bool) {
+	size := proto.Size(response)
+	if size+pairBytes(rest.GetHeader())+pairBytes(rest.GetTrailer()) > limit {
+		return b, false
+	}
+	// Writing the field in place saves a copy of the response.
+	b = protowire.AppendVarint(protowire.AppendTag(b, responseField, protowire.BytesType), uint64(size))
+	b, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(b, response)
+	if err == nil && rest != nil {
+		b, err = proto.MarshalOptions{}.MarshalAppend(b, rest)
+	}
+	return b, err == nil
+}
+
+// AppendFailure appends a stored answer made of st and rest.
+func AppendFailure(b []byte, st *status.Status, rest *Stored) []byte {
+	rest.Code, rest.Message, rest.Details = uint32(st.Code()), []byte(st.Message()), st.Proto().GetDetails()
+	if proto.Size(rest) <= maxFailureBytes {
+		if whole, err := (proto.MarshalOptions{}).MarshalAppend(b, rest); err == nil {
+			return whole
+		}
+	}
+	short := &Stored{Code: rest.Code, Message: rest.Message[:min(len(rest.Message), shortMessage)], PrivateTo: rest.PrivateTo}
+	b, _ = proto.MarshalOptions{}.MarshalAppend(b, short) // numbers and bytes always encode
+	return b
+}
+
+// Decode reads a stored answer, which must be a failure if failed and a success if not.
+func Decode(b []byte, failed bool) (*Stored, error) {
+	stored := new(Stored)
+	if err := proto.Unmarshal(b, stored); err != nil {
+		return nil, err
+	}
+	if failed != stored.Failed() {
+		return nil, fmt.Errorf("code %d does not fit the record's state", stored.GetCode())
+	}
+	return stored, nil
+}
+
+// Failed reports whether the answer is a status other than OK.
+func (s *Stored) Failed() bool { return codes.Code(s.GetCode()) != codes.OK }
+
+// Err returns the stored status.
+func (s *Stored) Err() error {
+	return status.ErrorProto(&spb.Status{Code: int32(s.GetCode()), Message: string(s.GetMessage()), Details: s.GetDetails()})
+}
+
+// Pairs returns metadata in its stored form.
+func Pairs(md metadata.MD) (pairs []*Pair) {
+	for name, values := range md {
+		for _, value := range values {
+			pairs = append(pairs, &Pair{Name: []byte(name), Value: []byte(value)})
+		}
+	}
+	return pairs
+}
+
+// Metadata is the inverse of Pairs.
+func Metadata(pairs []*Pair) metadata.MD {
+	if len(pairs) == 0 {
+		return nil
+	}
+	md := metadata.MD{}
+	for _, pair := range pairs {
+		md.Append(string(pair.GetName()), string(pair.GetValue()))
+	}
+	return md
+}
+
+func pairBytes(pairs []*Pair) (size int) {
+	for _, pair := range pairs {
+		size += len(pair.GetName()) + len(pair.GetValue())
+	}
+	return size
+}

@@ -1,0 +1,148 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/idempotency/idempotency/internal/answer"
+	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/record"
+	"github.com/idempotency/idempotency/internal/store"
+	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
+)
+
+var (
+	panicked = status.New(codes.Internal, "the handler panicked, and may have taken effect")
+	buffers  = sync.Pool{New: func() any { return new([]byte) }}
+)
+
+// Run runs an admitted call's handler and records what came of it.
+func (c *Call) Run(handler func(context.Context, any) (any, error), request any) (any, error) {
+	returned := false
+	defer func() {
+		switch {
+		case returned:
+		case c.claim == nil:
+			c.Outcome = OutcomeUnguarded
+		case c.Policy.Transactional:
+			c.release()
+		default: // a panic or runtime.Goexit, which goes on
+			c.keep(panicked)
+		}
+	}()
+	response, err := handler(c.handlerContext(), request)
+	err = c.conclude(response, err)
+	returned = true
+	if err != nil {
+		return nil, err
+	}
+	return response, nil
+}
+
+func (c *Call) conclude(response any, err error) error {
+	done := errors.Is(err, ErrAlreadyDone)
+	switch {
+	case c.claim == nil:
+		c.Outcome = OutcomeUnguarded
+		if len(c.fences) > 0 && !c.unguarded {
+			c.Outcome = OutcomeLocked
+		}
+		return Unguarded(c.Policy, err)
+	case err == nil:
+		if c.Policy.Transactional && !c.claim.Staged() {
+			c.log(slog.LevelError, "a transactional handler succeeded without committing its record", nil)
+		}
+		c.Outcome = OutcomeSucceeded
+		c.finish(c.success(policy.Message(response)))
+		return nil
+	case done:
+		c.Outcome = OutcomeAlreadyDone
+		c.finish(c.success(nil))
+		return c.Policy.Duplicate
+	}
+	kept, err := c.judge(err)
+	if kept != nil {
+		c.keep(kept)
+	} else {
+		c.release()
+	}
+	return err
+}
+
+func (c *Call) release() {
+	c.Outcome = OutcomeReleased
+	c.claim.Release()
+}
+
+func (c *Call) keep(st *status.Status) {
+	c.Outcome = OutcomeKept
+	rest := new(answer.Stored)
+	if c.Policy.Replay != pb.Replay_REPLAY_NEVER {
+		rest.Header, rest.Trailer = c.handler.stream.recorded()
+	} else if c.Policy.Shared {
+		rest.PrivateTo = c.identity.Caller(c.scope)
+	}
+	c.finish(record.Seal(&c.identity, record.Failed, c.request.Fingerprint, answer.AppendFailure(nil, st, rest)))
+}
+
+func (c *Call) finish(value []byte) {
+	// A lost completion reads as abandoned, which is safe only if that is refused.
+	if c.core.EarlyAnswer && !c.Policy.TakeOver {
+		c.claim.FinishLater(value)
+	} else {
+		c.claim.Finish(value)
+	}
+}
+
+// success returns the record of a response, or a marker if that is not to be stored.
+func (c *Call) success(response proto.Message) []byte {
+	if sealed := c.sealResponse(response); sealed != nil {
+		return sealed
+	}
+	marker := record.Record{State: record.Succeeded, Fingerprint: c.request.Fingerprint}
+	return marker.Encode()
+}
+
+func (c *Call) sealResponse(response proto.Message) []byte {
+	p := c.Policy
+	if response == nil || p.Replay == pb.Replay_REPLAY_NEVER {
+		return nil
+	}
+	var rest *answer.Stored
+	header, trailer := c.handler.stream.recorded()
+	if typeName := p.NoteResponse(response); typeName != "" || header != nil || trailer != nil {
+		rest = &answer.Stored{ResponseType: typeName, Header: header, Trailer: trailer}
+	}
+	buffer := buffers.Get().(*[]byte)
+	defer buffers.Put(buffer)
+	var fits bool
+	if *buffer, fits = answer.AppendResponse((*buffer)[:0], response, rest, p.MaxResponseBytes); !fits {
+		return nil
+	}
+	return record.Seal(&c.identity, record.Succeeded, c.request.Fingerprint, *buffer)
+}
+
+// Stage writes the call's success through its handler's own transaction.
+func (c *Call) Stage(ctx context.Context, tx store.Store, response proto.Message) error {
+	if !c.Policy.Transactional || c.claim == nil {
+		return errors.New("idempotency: the method needs the rule transactional: true")
+	}
+	value := c.sealResponse(response)
+	if value == nil {
+		// Markers are all alike, so a former owner would take another's for its own.
+		plain, _ := proto.Marshal(withheld)
+		value = record.Seal(&c.identity, record.Succeeded, c.request.Fingerprint, plain)
+	}
+	err := c.claim.Stage(ctx, tx, value)
+	if errors.Is(err, engine.ErrLeaseLost) {
+		return Coded(codes.Aborted, err)
+	}
+	return err
+}

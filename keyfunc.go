@@ -1,0 +1,182 @@
+package idempotency
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/wire"
+)
+
+// ScopeFunc names a call's caller, usually from what authentication put in the
+// context. The name must be the same on every retry, so a bearer token will
+// not do. An empty name or an error refuses the call with
+// [ReasonCallerUnknown]; the error's text is neither sent nor logged.
+type ScopeFunc func(ctx context.Context) (string, error)
+
+// ScopeFromMetadata reads the caller from a metadata entry. Only a trusted
+// proxy may set that entry: a client who can is able to read others' responses.
+func ScopeFromMetadata(entry string) ScopeFunc {
+	entry = entryName(entry)
+	missing := wire.Cause(fmt.Sprintf("the metadata entry %q is missing", entry))
+	return func(ctx context.Context) (string, error) {
+		scope, err := wire.Single(entry, metadata.ValueFromIncomingContext(ctx, entry), strings.TrimSpace)
+		if scope == "" && err == nil {
+			return "", missing
+		}
+		return scope, err
+	}
+}
+
+// ScopeFromPeer names the caller by its verified mTLS certificate, in a way
+// that survives renewal: by its URIs (a SPIFFE id) if it has any, and otherwise
+// by its subject and other names. Several are sorted and joined by line breaks.
+func ScopeFromPeer() ScopeFunc {
+	return func(ctx context.Context) (string, error) {
+		if p, ok := peer.FromContext(ctx); ok {
+			if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
+				return certificateName(info.State.VerifiedChains[0][0]), nil
+			}
+		}
+		return "", wire.Cause("it has no verified client certificate")
+	}
+}
+
+func certificateName(cert *x509.Certificate) string {
+	var names []string
+	for _, uri := range cert.URIs {
+		names = append(names, uri.String())
+	}
+	if names == nil {
+		names = slices.Concat([]string{cert.Subject.String()}, cert.DNSNames, cert.EmailAddresses)
+		for _, ip := range cert.IPAddresses {
+			names = append(names, ip.String())
+		}
+	}
+	slices.Sort(names)
+	return strings.TrimSpace(strings.Join(names, "\n"))
+}
+
+// GlobalScope puts all callers in the one scope "*". Whoever repeats another's
+// key and request then gets that call's answer.
+func GlobalScope() ScopeFunc {
+	return func(context.Context) (string, error) { return "*", nil }
+}
+
+// KeyFunc finds a call's key, in place of the key fields and metadata entry.
+// An empty key is missing. An error refuses the call with [ReasonKeyInvalid];
+// its text is neither sent nor logged.
+type KeyFunc func(ctx context.Context, request proto.Message) (string, error)
+
+// KeyFromMetadata reads the key from a metadata entry, which the handler then
+// does not see.
+func KeyFromMetadata(entry string) KeyFunc {
+	entry = entryName(entry)
+	return func(ctx context.Context, _ proto.Message) (string, error) {
+		if read, ok := ctx.Value(entriesRead{}).(*[]string); ok {
+			*read = append(*read, entry)
+		}
+		return metadataKey(ctx, entry)
+	}
+}
+
+type entriesRead struct{}
+
+var errKeyField = errors.New("unusable key field")
+
+// KeyFromField reads the key from the string, bytes or integer field at a
+// dotted path, such as AIP-155's "request_id". A request type without that
+// field is a broken rule if the function was set for its method by name, and
+// simply has no key if it was set for all.
+func KeyFromField(path string) KeyFunc {
+	return func(_ context.Context, request proto.Message) (string, error) {
+		if request == nil {
+			return "", nil
+		}
+		fields, err := policy.KeyPath(request.ProtoReflect().Descriptor(), path)
+		if err != nil {
+			return "", fmt.Errorf("%w: %w", errKeyField, err)
+		}
+		return fields.Key(request.ProtoReflect()), nil
+	}
+}
+
+// FirstKey returns the first key that one of funcs finds.
+func FirstKey(funcs ...KeyFunc) KeyFunc {
+	if slices.ContainsFunc(funcs, func(f KeyFunc) bool { return f == nil }) {
+		return nil // for New to report
+	}
+	return func(ctx context.Context, request proto.Message) (string, error) {
+		var noField error
+		for _, find := range funcs {
+			if key, err := find(ctx, request); errors.Is(err, errKeyField) {
+				noField = err
+			} else if key != "" || err != nil {
+				return key, err
+			}
+		}
+		return "", noField
+	}
+}
+
+func entryName(entry string) string { return strings.ToLower(strings.TrimSpace(entry)) }
+
+func metadataKey(ctx context.Context, entry string) (string, error) {
+	return wire.Key(entry, metadata.ValueFromIncomingContext(ctx, entry))
+}
+
+// carriesKey reports whether a call to a method without rules expects protection.
+func (g *Guard) carriesKey(ctx context.Context, request proto.Message) bool {
+	if g.onlyDeclared {
+		return false
+	}
+	key, err := metadataKey(ctx, g.core.KeyEntry)
+	if key == "" && err == nil && g.keyFunc != nil && request != nil {
+		key, err = g.keyFunc(ctx, request)
+	}
+	return key != "" || err != nil && !errors.Is(err, errKeyField)
+}
+
+// findKey returns the parts of a call's key, or nil if it has none.
+func (g *Guard) findKey(ctx context.Context, call *core.Call, request proto.Message) (parts []string, err error) {
+	var key string
+	if own := g.keyFuncs[call.Policy.Method]; own != nil {
+		key, err = own(context.WithValue(ctx, entriesRead{}, &call.KeyEntries), request)
+	} else if g.keyFunc != nil {
+		key, err = g.keyFunc(context.WithValue(ctx, entriesRead{}, &call.KeyEntries), request)
+		if errors.Is(err, errKeyField) {
+			err = nil
+		}
+	} else if parts, err = call.Policy.Key(request); parts == nil && err == nil {
+		key, err = metadataKey(ctx, g.core.KeyEntry)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if key != "" {
+		parts = []string{key}
+	}
+	return parts, wire.CheckKey(parts...)
+}
+
+func (g *Guard) missingKey(p *policy.Policy) error {
+	message := "this method needs an idempotency key"
+	switch {
+	case g.keyFunc != nil || g.keyFuncs[p.Method] != nil:
+	case len(p.Keys) > 0:
+		message += fmt.Sprintf(" in the request's %s", p.Keys)
+	default:
+		message += fmt.Sprintf(" in the metadata entry %q", g.core.KeyEntry)
+	}
+	return wire.Refusal(wire.KeyMissing, message)
+}
