@@ -5,5 +5,9 @@ modules:
     lint:
       use: [BASIC]
       except: [PACKAGE_DIRECTORY_MATCH]
+  - path: examples
+    lint:
+      use: [BASIC]
+      except: [PACKAGE_DIRECTORY_MATCH]
 lint:
   use: [STANDARD, COMMENTS]
