@@ -124,7 +124,7 @@ func (k *Kind[T]) Do(ctx context.Context, message Message, work func(context.Con
 	}
 	call.Key = []string{message.Key}
 	call.Identify(message.Scope, sha256.Sum256(message.Body))
-	result := Result[T]{Record: call.Name()}
+	result := Result[T]{Record: call.Request().Name}
 
 	earlier, err := call.Admit()
 	switch {

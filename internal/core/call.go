@@ -87,8 +87,8 @@ func (c *Call) Identify(scope string, digest [sha256.Size]byte) {
 	c.request.Name, c.request.Fingerprint = c.identity.Name(), c.identity.Fingerprint(digest)
 }
 
-// Name is the name of the call's record.
-func (c *Call) Name() string { return c.request.Name }
+// Request is what the call asks of the engine.
+func (c *Call) Request() engine.Request { return c.request }
 
 // Refuse notes a refusal as the call's outcome and returns it.
 func (c *Call) Refuse(refusal error) error {
