@@ -3,7 +3,7 @@ package redisstore
 import (
 	"context"
 	"fmt"
-	"strings"
+	"slices"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -29,6 +29,7 @@ func checkEviction(ctx context.Context, client redis.UniversalClient) error {
 
 // isDeclined tells a server that withholds a command from one in trouble.
 func isDeclined(err error) bool {
-	return redis.IsPermissionError(err) ||
-		isReply(err) && strings.HasPrefix(err.Error(), "ERR") && !redis.IsMaxClientsError(err) && !redis.IsAuthError(err)
+	troubles := []string{"BUSY", "LOADING", "MASTERDOWN", "CLUSTERDOWN", "TRYAGAIN", "MISCONF", "DENIED"}
+	return isReply(err) && !redis.IsAuthError(err) && !redis.IsMaxClientsError(err) &&
+		!slices.ContainsFunc(troubles, func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) })
 }
