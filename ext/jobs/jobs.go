@@ -122,7 +122,7 @@ func (k *Kind[T]) Do(ctx context.Context, message Message, work func(context.Con
 	if err := check(message); err != nil {
 		return Result[T]{Verdict: Reconcile, Err: call.Refuse(err)}
 	}
-	call.Key = []string{message.Key}
+	call.Key, call.Encode = []string{message.Key}, encode
 	call.Identify(message.Scope, sha256.Sum256(message.Body))
 	result := Result[T]{Record: call.Request().Name}
 
@@ -139,7 +139,7 @@ func (k *Kind[T]) Do(ctx context.Context, message Message, work func(context.Con
 				return nil, err
 			}
 			result.Value = value
-			return encode(value), nil
+			return value, nil
 		}, nil)
 		if errors.Is(err, k.policy.Duplicate) {
 			result.Duplicate, err = true, nil
@@ -174,8 +174,8 @@ func verdict(outcome string, err error) Verdict {
 }
 
 // encode returns nil for a value that cannot be stored. The work is done all the same.
-func encode[T any](value T) proto.Message {
-	if message, ok := any(value).(proto.Message); ok {
+func encode(value any) proto.Message {
+	if message, ok := value.(proto.Message); ok {
 		return message
 	}
 	text, err := json.Marshal(value)

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency/internal/answer"
 	"github.com/idempotency/idempotency/internal/engine"
@@ -48,6 +49,8 @@ type Call struct {
 	Resources []policy.Resource
 	// KeyEntries are further metadata entries that were read for a key.
 	KeyEntries []string
+	// Encode gives a handler's result the form in which it is stored, or nil.
+	Encode func(any) proto.Message
 	// Outcome labels the call's Event.
 	Outcome string
 
@@ -65,13 +68,14 @@ type Call struct {
 	handler   handlerContext
 	unguarded bool // because the store is down
 
+	transaction   transaction
 	sentRandomKey atomic.Bool
 	randomSteps   atomic.Pointer[record.Identity]
 }
 
 // NewCall starts an attempt.
 func (c *Core) NewCall(ctx context.Context, p *policy.Policy) *Call {
-	return &Call{Policy: p, core: c, caller: ctx, start: time.Now()}
+	return &Call{Policy: p, Encode: policy.Message, core: c, caller: ctx, start: time.Now()}
 }
 
 // Identify gives the call a record: that of Key, or of the digest if Key is nil.

@@ -11,10 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency/internal/answer"
-	"github.com/idempotency/idempotency/internal/engine"
-	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/record"
-	"github.com/idempotency/idempotency/internal/store"
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
@@ -47,8 +44,15 @@ func (c *Call) Run(handler func(context.Context, any) (any, error), request any)
 }
 
 func (c *Call) conclude(response any, err error) error {
-	done := errors.Is(err, ErrAlreadyDone)
+	committed, commitErr := c.transaction.result()
+	if err == nil {
+		err = commitErr // success must not be claimed for what was rolled back
+	}
 	switch {
+	case committed:
+		c.Outcome = OutcomeSucceeded
+		c.claim.Leave()
+		return Unguarded(c.Policy, err)
 	case c.claim == nil:
 		c.Outcome = OutcomeUnguarded
 		if len(c.fences) > 0 && !c.unguarded {
@@ -56,13 +60,13 @@ func (c *Call) conclude(response any, err error) error {
 		}
 		return Unguarded(c.Policy, err)
 	case err == nil:
-		if c.Policy.Transactional && !c.claim.Staged() {
+		if c.Policy.Transactional {
 			c.log(slog.LevelError, "a transactional handler succeeded without committing its record", nil)
 		}
 		c.Outcome = OutcomeSucceeded
-		c.finish(c.success(policy.Message(response)))
+		c.finish(c.success(c.Encode(response)))
 		return nil
-	case done:
+	case errors.Is(err, ErrAlreadyDone):
 		c.Outcome = OutcomeAlreadyDone
 		c.finish(c.success(nil))
 		return c.Policy.Duplicate
@@ -127,22 +131,4 @@ func (c *Call) sealResponse(response proto.Message) []byte {
 		return nil
 	}
 	return record.Seal(&c.identity, record.Succeeded, c.request.Fingerprint, *buffer)
-}
-
-// Stage writes the call's success through its handler's own transaction.
-func (c *Call) Stage(ctx context.Context, tx store.Store, response proto.Message) error {
-	if !c.Policy.Transactional || c.claim == nil {
-		return errors.New("idempotency: the method needs the rule transactional: true")
-	}
-	value := c.sealResponse(response)
-	if value == nil {
-		// Markers are all alike, so a former owner would take another's for its own.
-		plain, _ := proto.Marshal(withheld)
-		value = record.Seal(&c.identity, record.Succeeded, c.request.Fingerprint, plain)
-	}
-	err := c.claim.Stage(ctx, tx, value)
-	if errors.Is(err, engine.ErrLeaseLost) {
-		return Coded(codes.Aborted, err)
-	}
-	return err
 }

@@ -178,11 +178,16 @@ func (c *Claim) Stage(ctx context.Context, tx store.Store, value []byte) error {
 	return nil
 }
 
-// Staged reports whether Stage has succeeded.
-func (c *Claim) Staged() bool {
+func (c *Claim) isStaged() bool {
 	c.work.mu.Lock()
 	defer c.work.mu.Unlock()
 	return c.staged != nil
+}
+
+// Leave ends a claim whose staged outcome has been committed.
+func (c *Claim) Leave() {
+	c.retire()
+	c.leaveRoom()
 }
 
 func (c *Claim) report(kind IncidentKind, err error) {

@@ -139,7 +139,7 @@ func (w *write) settle() {
 	case err != nil:
 		c.work.noteFailure(err)
 		w.retryInBackground(err)
-	case owned && w.finishes && !c.Staged():
+	case owned && w.finishes && !c.isStaged():
 		c.room.publish(see(store.Entry{Value: w.value, TTL: w.ttl}, nil))
 	case !owned && renewing:
 		c.report(LeaseLost, ErrLeaseLost)
