@@ -1,0 +1,416 @@
+package pgstore_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/ext/jobs"
+	"github.com/idempotency/idempotency/internal/testenv/faultproxy"
+	"github.com/idempotency/idempotency/internal/testenv/testpb"
+	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
+)
+
+const (
+	addEffect = `INSERT INTO effects DEFAULT VALUES`
+	// lapseLease makes an owner look as if it had been frozen for a lease of one hour.
+	lapseLease = `UPDATE idempotency_records SET expires_at = expires_at - interval '1h'`
+)
+
+// ending is what a handler does with a transaction that holds its effect.
+type ending func(ctx context.Context, tx transaction, response *testpb.Response) error
+
+func commit(ctx context.Context, tx transaction, response *testpb.Response) error {
+	return tx.commit(ctx, response)
+}
+
+// effectHandler numbers its runs. The first ends with firstEnding, and the rest commit.
+func effectHandler(db database, firstEnding ending) handler {
+	var runs atomic.Int64
+	return func(ctx context.Context) (*testpb.Response, error) {
+		response, end := &testpb.Response{Run: runs.Add(1)}, commit
+		if response.Run == 1 {
+			end = firstEnding
+		}
+		tx, err := db.begin(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer tx.rollback()
+		if err := tx.exec(ctx, addEffect); err != nil {
+			return nil, err
+		}
+		return response, end(ctx, tx, response)
+	}
+}
+
+func (c client) wantRun(t *testing.T, run int64) {
+	t.Helper()
+	if response, err := c.order(t); err != nil || response.GetRun() != run {
+		t.Fatalf("got %v, %v; want the answer of run %d", response, err, run)
+	}
+}
+
+func TestARetryAfterAnyEndingLeavesOneEffect(t *testing.T) {
+	const failsAtCommit = `INSERT INTO deferred VALUES (1), (1)`
+	endings := map[string]struct {
+		end       ending
+		code      codes.Code
+		answering int64 // the run whose answer a retry gets
+	}{
+		"commit": {commit, codes.OK, 1},
+		"rollback": {func(context.Context, transaction, *testpb.Response) error {
+			return errors.New("a plain error")
+		}, codes.Unknown, 2},
+		"panic": {func(context.Context, transaction, *testpb.Response) error { panic("before") }, codes.DataLoss, 2},
+		"panic after the commit": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			panic(fmt.Sprint("after ", tx.commit(ctx, r)))
+		}, codes.DataLoss, 1},
+		"error after the commit": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			return errors.Join(tx.commit(ctx, r), status.Error(codes.NotFound, "late"))
+		}, codes.NotFound, 1},
+		"ignored failure of a statement": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			_ = tx.exec(ctx, `SELECT 1/0`)
+			return tx.commit(ctx, r)
+		}, codes.Internal, 2},
+		"ignored failure to write the record": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			_ = tx.exec(ctx, `SET LOCAL search_path = elsewhere`)
+			_ = tx.commit(ctx, r)
+			return nil
+		}, codes.Internal, 2},
+		"failure of COMMIT": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			_ = tx.exec(ctx, failsAtCommit)
+			return tx.commit(ctx, r)
+		}, codes.Internal, 2},
+		"ignored failure of COMMIT": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			_ = tx.exec(ctx, failsAtCommit)
+			_ = tx.commit(ctx, r)
+			return nil
+		}, codes.Internal, 2},
+	}
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		s.exec(`CREATE TABLE deferred (n int CONSTRAINT secret_name UNIQUE INITIALLY DEFERRED)`)
+		db := open(t, s.url, 2)
+		for name, test := range endings {
+			t.Run(name, func(t *testing.T) {
+				s := &site{t, s.url, s.admin}
+				s.exec(`DELETE FROM effects; DELETE FROM idempotency_records`)
+				c := serve(t, db.store, effectHandler(db, test.end), transactional(&pb.MethodRules{}))
+				_, err := c.order(t)
+				wantStatus(t, err, test.code, "")
+				if strings.Contains(status.Convert(err).Message(), "SQLSTATE") {
+					t.Errorf("the caller sees the database's text: %v", err)
+				}
+				c.wantRun(t, test.answering)
+				c.wantRun(t, test.answering)
+				s.wantEffects(1)
+			})
+		}
+	})
+}
+
+// pause is an ending that stops before its commit.
+type pause struct {
+	reached, resume chan struct{}
+	committed       chan error
+}
+
+func newPause() *pause {
+	return &pause{make(chan struct{}), make(chan struct{}), make(chan error, 1)}
+}
+
+func (p *pause) ending(ctx context.Context, tx transaction, response *testpb.Response) error {
+	close(p.reached)
+	select {
+	case <-p.resume:
+	case <-ctx.Done():
+	}
+	err := tx.commit(ctx, response)
+	p.committed <- err
+	return err
+}
+
+func TestAFormerOwnerCannotCommit(t *testing.T) {
+	for _, replay := range []pb.Replay{pb.Replay_REPLAY_ON_REQUEST, pb.Replay_REPLAY_NEVER} {
+		t.Run(replay.String(), func(t *testing.T) {
+			onEachDriver(t, func(t *testing.T, s *site, open opener) {
+				db, paused := open(t, s.url, 3), newPause()
+				rules := transactional(&pb.MethodRules{Replay: replay, Lease: durationpb.New(time.Hour)})
+				handle := effectHandler(db, paused.ending)
+				former, taker := serve(t, db.store, handle, rules), serve(t, db.store, handle, rules)
+
+				answer := former.orderLater(t)
+				receive(t, paused.reached)
+				s.exec(lapseLease)
+				taker.wantRun(t, 2)
+				close(paused.resume)
+				if err := receive(t, paused.committed); !errors.Is(err, idempotency.ErrLeaseLost) {
+					t.Errorf("the former owner's commit = %v, want ErrLeaseLost", err)
+				}
+				wantStatus(t, receive(t, answer), codes.Aborted, "")
+
+				if replay == pb.Replay_REPLAY_NEVER {
+					_, err := former.order(t)
+					wantStatus(t, err, codes.AlreadyExists, idempotency.ReasonDuplicate)
+				} else {
+					former.wantRun(t, 2)
+				}
+				s.wantEffects(1)
+			})
+		})
+	}
+}
+
+func TestAnOwnerToldOfItsLossCannotCommit(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		db, paused := open(t, s.url, 3), newPause()
+		c := serve(t, db.store, effectHandler(db, paused.ending), transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}))
+		answer := c.orderLater(t)
+		receive(t, paused.reached)
+		s.exec(`UPDATE idempotency_records SET value = 'another owner'`)
+		if err := receive(t, paused.committed); !errors.Is(err, idempotency.ErrLeaseLost) {
+			t.Errorf("commit = %v, want ErrLeaseLost", err)
+		}
+		wantStatus(t, receive(t, answer), codes.Aborted, "")
+		s.wantEffects(0)
+	})
+}
+
+var isCommit = faultproxy.Containing("commit\x00")
+
+func TestACommitWhoseReplyIsLost(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db := open(t, url, 2)
+		c := serve(t, db.store, effectHandler(db, commit), transactional(&pb.MethodRules{}))
+		proxy.DropReply(isCommit)
+		_, err := c.order(t)
+		wantStatus(t, err, codes.Unavailable, "")
+		c.wantRun(t, 1)
+		s.wantEffects(1)
+	})
+}
+
+func TestACommitThatNeverArrives(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db := open(t, url, 2)
+		c := serve(t, openPgx(t, s.url, 2).store, effectHandler(db, commit), transactional(&pb.MethodRules{}))
+		stall := proxy.Stall(faultproxy.Nth(1, isCommit))
+		answer := c.orderLater(t)
+		receive(t, stall.Held())
+		proxy.Cut()
+		wantStatus(t, receive(t, answer), codes.Unavailable, "")
+		c.wantRun(t, 2)
+		s.wantEffects(1)
+	})
+}
+
+func TestADuplicateIsAnsweredWhileTheRecordIsUncommitted(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db := open(t, url, 2)
+		handle, rules := effectHandler(db, commit), transactional(&pb.MethodRules{Wait: durationpb.New(0), Lease: durationpb.New(time.Hour)})
+		owner, other := serve(t, db.store, handle, rules), serve(t, open(t, s.url, 1).store, handle, rules)
+		stall := proxy.Stall(isCommit)
+		answer := owner.orderLater(t)
+		receive(t, stall.Held())
+		_, err := other.order(t)
+		wantStatus(t, err, codes.Aborted, idempotency.ReasonInProgress)
+
+		stall.Release()
+		must(t, receive(t, answer))
+		other.wantRun(t, 1)
+		s.wantEffects(1)
+	})
+}
+
+func TestATakerWaitsForACommitUnderWay(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db, paused := open(t, url, 2), newPause()
+		handle, rules := effectHandler(db, paused.ending), transactional(&pb.MethodRules{Lease: durationpb.New(time.Hour)})
+		owner, taker := serve(t, db.store, handle, rules), serve(t, open(t, s.url, 1).store, handle, rules)
+		stall := proxy.Stall(isCommit)
+		answer := owner.orderLater(t)
+		receive(t, paused.reached)
+		s.exec(lapseLease)
+		close(paused.resume)
+		receive(t, stall.Held())
+		retry := taker.orderLater(t)
+		s.awaitLockWaiter()
+		stall.Release()
+
+		must(t, receive(t, answer))
+		must(t, receive(t, retry))
+		taker.wantRun(t, 1)
+		s.wantEffects(1)
+	})
+}
+
+// awaitRenewal waits for a change to the one record.
+func (s *site) awaitRenewal() {
+	s.t.Helper()
+	const version = `SELECT hashtext(value::text) FROM idempotency_records`
+	s.await(fmt.Sprintf(`SELECT ((%s) <> %d)::int`, version, s.number(version)))
+}
+
+func TestRenewalsRaceTheTransaction(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db, paused := open(t, url, 1), newPause()
+		var leasesLost atomic.Int64
+		c := serve(t, open(t, s.url, 2).store, effectHandler(db, paused.ending),
+			transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}),
+			idempotency.WithObserver(func(_ context.Context, event idempotency.Event) {
+				if event.Outcome == "lease_lost" {
+					leasesLost.Add(1)
+				}
+			}))
+		stall := proxy.Stall(isCommit)
+		answer := c.orderLater(t)
+		receive(t, paused.reached)
+		s.awaitRenewal() // one before the record is written
+		close(paused.resume)
+		receive(t, stall.Held())
+		s.awaitLockWaiter() // and one behind it
+		stall.Release()
+
+		must(t, receive(t, answer))
+		c.wantRun(t, 1)
+		s.wantEffects(1)
+		if n := leasesLost.Load(); n > 0 {
+			t.Errorf("%d leases were reported lost to their own commit", n)
+		}
+	})
+}
+
+func TestStrictIsolation(t *testing.T) {
+	for _, level := range []string{"repeatable%20read", "serializable"} {
+		t.Run(level, func(t *testing.T) {
+			onEachDriver(t, func(t *testing.T, s *site, open opener) {
+				db, paused := open(t, s.url+"&default_transaction_isolation="+level, 3), newPause()
+				handle := effectHandler(db, paused.ending)
+				renewing := serve(t, db.store, handle, transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}))
+				answer := renewing.orderLater(t)
+				receive(t, paused.reached)
+				s.awaitRenewal()
+				close(paused.resume)
+				wantStatus(t, receive(t, answer), codes.Aborted, "")
+				s.wantEffects(0)
+
+				steady := serve(t, db.store, handle, transactional(&pb.MethodRules{Lease: durationpb.New(time.Hour)}))
+				steady.wantRun(t, 2)
+				renewing.wantRun(t, 2)
+				s.wantEffects(1)
+			})
+		})
+	}
+}
+
+func TestAHandlerMayRetryItsTransaction(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		db := open(t, s.url, 2)
+		attempt := effectHandler(db, func(ctx context.Context, tx transaction, r *testpb.Response) error {
+			_ = tx.exec(ctx, `SELECT 1/0`)
+			return tx.commit(ctx, r)
+		})
+		c := serve(t, db.store, func(ctx context.Context) (*testpb.Response, error) {
+			if response, err := attempt(ctx); err == nil {
+				return response, nil
+			}
+			return attempt(ctx)
+		}, transactional(&pb.MethodRules{}))
+		c.wantRun(t, 2)
+		c.wantRun(t, 2)
+		s.wantEffects(1)
+	})
+}
+
+func TestHandlersExhaustThePool(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		db, paused := open(t, s.url, 1), newPause()
+		handle, rules := effectHandler(db, paused.ending), transactional(&pb.MethodRules{})
+		c := serve(t, db.store, handle, rules)
+		impatient := serve(t, db.store, handle, rules, idempotency.WithStoreTimeout(20*time.Millisecond))
+
+		answer := c.orderLater(t)
+		receive(t, paused.reached)
+		_, err := impatient.orderAs(t, "order-2")
+		wantStatus(t, err, codes.Unavailable, idempotency.ReasonStoreUnavailable)
+		close(paused.resume) // the commit needs no second connection
+		must(t, receive(t, answer))
+		s.want(`SELECT count(*) FROM idempotency_records`, 1)
+
+		_, err = c.orderAs(t, "order-2")
+		must(t, err)
+		s.wantEffects(2)
+	})
+}
+
+func TestMisuseCommitsNothing(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		db := open(t, s.url, 1)
+		tx, err := db.begin(t.Context())
+		must(t, err)
+		must(t, tx.exec(t.Context(), addEffect))
+		wantError(t, tx.commit(t.Context(), nil), "not that of a guarded handler")
+		if tx.exec(t.Context(), addEffect) == nil {
+			t.Error("the transaction is still open")
+		}
+
+		withoutRule := newPause()
+		close(withoutRule.resume)
+		_, err = serve(t, db.store, effectHandler(db, withoutRule.ending)).order(t)
+		wantStatus(t, err, codes.Internal, "")
+		wantError(t, receive(t, withoutRule.committed), "transactional: true")
+
+		_, err = serve(t, db.store, func(ctx context.Context) (*testpb.Response, error) {
+			wantError(t, db.store.Commit(ctx, nil, nil), "transaction is nil")
+			wantError(t, db.store.CommitSQL(ctx, nil, nil), "transaction is nil")
+			return new(testpb.Response), nil
+		}, transactional(&pb.MethodRules{})).order(t)
+		wantStatus(t, err, codes.Internal, "")
+		s.wantEffects(0)
+	})
+}
+
+func TestATransactionalJob(t *testing.T) {
+	type receipt struct{ Delivery int }
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		proxy, url := s.proxy()
+		db := open(t, url, 2)
+		kind, err := jobs.New[receipt](newGuard(t, db.store), jobs.Rules{
+			Name: "invoice", Retention: time.Hour, OnError: pb.OnError_ON_ERROR_RELEASE, More: &pb.MethodRules{Transactional: true},
+		})
+		must(t, err)
+		proxy.DropReply(isCommit)
+		// The first delivery rolls back, and the second commits but loses the reply.
+		for delivery, want := range []jobs.Verdict{jobs.Redeliver, jobs.Redeliver, jobs.Acknowledge} {
+			result := kind.Do(t.Context(), jobs.Message{Scope: "billing", Key: "m-1"}, func(ctx context.Context) (receipt, error) {
+				tx, err := db.begin(ctx)
+				if err != nil {
+					return receipt{}, err
+				}
+				defer tx.rollback()
+				if err := tx.exec(ctx, addEffect); err != nil || delivery == 0 {
+					return receipt{}, errors.Join(err, errors.New("not yet"))
+				}
+				return receipt{delivery}, tx.commit(ctx, receipt{delivery})
+			})
+			if result.Verdict != want || want == jobs.Acknowledge && (!result.Duplicate || result.Value != receipt{1}) {
+				t.Errorf("delivery %d = %+v, want %v", delivery, result, want)
+			}
+		}
+		s.wantEffects(1)
+	})
+}
