@@ -15,8 +15,8 @@ import (
 //
 // Swap atomically stores value if name holds old (nil for nothing) or already
 // holds value, and otherwise returns what it holds. A ttl rounds up to at least
-// a millisecond. Both decide on the primary copy and its clock, and return as
-// soon as ctx ends. Package idempotencytest checks an implementation.
+// a millisecond. Both decide on the primary copy and its clock, and return by
+// ctx's deadline. Package idempotencytest checks an implementation.
 type Store = store.Store
 
 // Entry is what a [Store] holds under a name: its Value (nil for nothing), its

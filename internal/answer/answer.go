@@ -51,8 +51,16 @@ func AppendFailure(b []byte, st *status.Status, rest *Stored) []byte {
 // Decode reads a stored answer, which must be a failure if failed and a success if not.
 func Decode(b []byte, failed bool) (*Stored, error) {
 	stored := new(Stored)
-	if err := proto.Unmarshal(b, stored); err != nil {
-		return nil, err
+	// The response comes first and is often all there is, so it is not copied.
+	if number, wire, n := protowire.ConsumeTag(b); n > 0 && number == responseField && wire == protowire.BytesType {
+		if response, size := protowire.ConsumeBytes(b[n:]); size > 0 {
+			stored.Response, b = response, b[n+size:]
+		}
+	}
+	if len(b) > 0 {
+		if err := (proto.UnmarshalOptions{Merge: true}).Unmarshal(b, stored); err != nil {
+			return nil, err
+		}
 	}
 	if failed != stored.Failed() {
 		return nil, fmt.Errorf("code %d does not fit the record's state", stored.GetCode())

@@ -121,7 +121,7 @@ func (w *Work) firstSight(req *Request, room *room) *sight {
 	if pending != nil {
 		// Until it lands, the store tells a story that this process knows is old.
 		w.Contended = w.Contended || pending.finishes
-		if _, err := pending.land(); err != nil {
+		if err := pending.attempt(); err != nil {
 			return &sight{err: err}
 		}
 	}
@@ -147,17 +147,18 @@ func (w *Work) try(req *Request, room *room, seen *sight) (Result, *sight) {
 		// Refusing here means that no write is ever dropped for lack of room.
 		return Result{}, &sight{err: errBacklog}
 	}
-	sent := time.Now()
-	claim := w.newClaim(req, room, seen, sent)
-	entry, swapped, err := e.store.Swap(e.storeContext(sent), req.Name, seen.Value, claim.first.Value, claim.first.TTL)
+	first, sent := w.proposal(req, seen), time.Now()
+	entry, swapped, err := e.store.Swap(e.storeContext(sent), req.Name, seen.Value, first.Value, first.TTL)
 	w.StoreTime += time.Since(sent)
-	if err != nil && !errors.Is(err, store.ErrNotApplied) {
-		claim.vacancy().retryInBackground(err)
-	}
-	if err == nil && !swapped && req.lock && entry.Value == nil {
+	switch {
+	case err == nil && !swapped && req.lock && entry.Value == nil:
 		return Result{}, w.read(req) // for the store's clock
+	case err == nil && !swapped, errors.Is(err, store.ErrNotApplied):
+		return Result{}, see(entry, err)
 	}
-	if err != nil || !swapped {
+	claim := &Claim{work: w, room: room, first: first, prior: seen, sent: sent, lock: req.lock, last: first.Value}
+	if err != nil {
+		claim.vacancy().retryInBackground(err)
 		return Result{}, see(entry, err)
 	}
 	room.nextPoll, room.pause = time.Time{}, 0
@@ -194,10 +195,4 @@ func (w *Work) awaitPoll(room *room) (result Result, over bool) {
 	case <-w.caller.Done():
 		return Result{Verdict: CallerLeft, Err: w.caller.Err()}, true
 	}
-}
-
-// nextFence exceeds every earlier number of this lock: by the record while
-// there is one, and by the store's clock when it has expired or been lost.
-func nextFence(seen *sight) int64 {
-	return max(seen.record.Fence+1, seen.Now.UnixMicro())
 }

@@ -12,6 +12,7 @@ import (
 
 const (
 	renewalsPerLease = 3
+	shortLease       = 10 * nurseryTime
 	renewalRetry     = 250 * time.Millisecond
 )
 
@@ -25,6 +26,7 @@ type Claim struct {
 	prior *sight // what it replaced
 	sent  time.Time
 	lock  bool
+	place int // in the nursery, counting from 1, guarded by its lock
 
 	// Guarded by work.mu, which is never held across a store operation: every
 	// write is a swap, so they may race.
@@ -37,16 +39,16 @@ type Claim struct {
 	hasTurn  bool
 }
 
-func (w *Work) newClaim(req *Request, room *room, prior *sight, now time.Time) *Claim {
-	c := &Claim{work: w, room: room, prior: prior, sent: now, lock: req.lock}
-	c.first.record = record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: record.NewOwner(), Retention: req.Retention}
+// proposal returns the claim that would replace prior.
+func (w *Work) proposal(req *Request, prior *sight) sight {
+	r := record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: record.NewOwner(), Retention: req.Retention}
 	if req.lock {
-		c.first.record.Fence = nextFence(prior)
+		// It exceeds every earlier number of this lock: by the record while there
+		// is one, and by the store's clock when that has expired or been lost.
+		r.Fence = max(prior.record.Fence+1, prior.Now.UnixMicro())
 	}
 	// The claim outlives its lease, so that a crash reads as abandoned, not new.
-	c.first.Entry = store.Entry{Value: c.first.record.Encode(), TTL: w.terms.Lease + req.Retention}
-	c.last = c.first.Value
-	return c
+	return sight{Entry: store.Entry{Value: r.Encode(), TTL: w.terms.Lease + req.Retention}, record: r}
 }
 
 // Takeover reports whether the claim replaced an abandoned one.
@@ -55,12 +57,24 @@ func (c *Claim) Takeover() bool { return c.prior.record.State == record.Claimed 
 // Fence is a lock's fencing number.
 func (c *Claim) Fence() int64 { return c.first.record.Fence }
 
-// hold starts renewing a claim that the store has accepted.
+// hold keeps up a claim that the store has accepted.
 func (c *Claim) hold() {
+	c.hasTurn = true
+	if c.lock || c.work.terms.Lease < shortLease {
+		c.startTimers()
+	} else {
+		c.work.engine.nursery.add(c)
+	}
+}
+
+func (c *Claim) startTimers() {
+	c.work.lifetime() // to note when the caller leaves
 	c.work.mu.Lock()
 	defer c.work.mu.Unlock()
+	if c.retired {
+		return
+	}
 	lease := c.work.terms.Lease
-	c.hasTurn = true
 	c.renewal = time.AfterFunc(time.Until(c.sent.Add(lease/renewalsPerLease)), c.renew)
 	if c.lock {
 		// Counted from the send, this ends no later than the store's lease.
@@ -74,12 +88,12 @@ func (c *Claim) renew() {
 	c.revision++
 	next := c.first.record
 	next.Revision = c.revision
-	retired, hung := c.retired, w.hung()
+	retired := c.retired
 	w.mu.Unlock()
 	if retired {
 		return
 	}
-	if hung {
+	if w.hung() {
 		c.lose()
 		return
 	}
@@ -111,14 +125,17 @@ func (c *Claim) renew() {
 
 // retire ends renewal, and reports whether it was going on.
 func (c *Claim) retire() bool {
+	c.work.engine.nursery.remove(c)
 	c.work.mu.Lock()
 	defer c.work.mu.Unlock()
 	if c.retired {
 		return false
 	}
 	c.retired = true
-	c.renewal.Stop()
-	if c.lock {
+	if c.renewal != nil {
+		c.renewal.Stop()
+	}
+	if c.lapse != nil {
 		c.lapse.Stop()
 	}
 	return true
@@ -132,11 +149,8 @@ func (c *Claim) lose() {
 	w := c.work
 	w.mu.Lock()
 	w.lost = true
-	cancel := w.cancel
 	w.mu.Unlock()
-	if cancel != nil {
-		cancel(ErrLeaseLost)
-	}
+	w.lifetime().cancel(ErrLeaseLost)
 	c.leaveRoom()
 	c.report(LeaseLost, ErrLeaseLost)
 }

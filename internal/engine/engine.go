@@ -50,6 +50,7 @@ type Engine struct {
 	report  func(Incident)
 
 	rooms    rooms
+	nursery  nursery
 	deadline atomic.Pointer[sharedDeadline]
 
 	closed  atomic.Bool

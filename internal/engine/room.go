@@ -22,7 +22,7 @@ type room struct {
 	turn    chan struct{} // holds a token while nobody has the turn
 	changed chan struct{} // closed at the next news
 	latest  *sight
-	pending *write
+	pending *pendingWrite
 
 	// These belong to whoever has the turn. A new holder keeps the schedule.
 	nextPoll time.Time
@@ -93,7 +93,13 @@ func (r *room) watch() (*sight, <-chan struct{}) {
 	return r.latest, r.changed
 }
 
-func (r *room) state() (latest *sight, pending *write) {
+func (r *room) hasCompany() bool {
+	r.shard.mu.Lock()
+	defer r.shard.mu.Unlock()
+	return r.members > 1
+}
+
+func (r *room) state() (latest *sight, pending *pendingWrite) {
 	r.shard.mu.Lock()
 	defer r.shard.mu.Unlock()
 	return r.latest, r.pending
@@ -101,7 +107,7 @@ func (r *room) state() (latest *sight, pending *write) {
 
 // hold keeps name's room open for w until the returned function is called.
 // Whoever has the turn meanwhile must land w first.
-func (rs *rooms) hold(name string, w *write) (release func()) {
+func (rs *rooms) hold(name string, w *pendingWrite) (release func()) {
 	r, hasTurn := rs.enter(name)
 	r.shard.mu.Lock()
 	defer r.shard.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -32,16 +33,12 @@ type Work struct {
 	terms  Terms
 	locks  []*Claim
 
-	stopWatching func() bool
-	stopDeadline context.CancelFunc
+	life atomic.Pointer[lifetime]
 
-	mu         sync.Mutex // guards the rest, and the mutable fields of its claims
-	cancel     context.CancelCauseFunc
-	lost       bool
-	failure    error // of the store, during this call
-	ended      bool
-	callerLeft time.Time
-	grace      *time.Timer
+	mu      sync.Mutex // guards the rest, and the mutable fields of its claims
+	lost    bool
+	ended   bool
+	failure error // of the store, during this call
 }
 
 // Begin admits a call to e, unless e is closed. The work must then be ended.
@@ -53,45 +50,6 @@ func (w *Work) Begin(caller context.Context, e *Engine, terms Terms) error {
 	}
 	w.engine, w.caller, w.terms = e, caller, terms
 	return nil
-}
-
-// Start returns the handler's context. It keeps the caller's values and ends
-// one grace after the caller's does, or when a lease is lost. Start fails if
-// one is lost already.
-func (w *Work) Start() (context.Context, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.lost {
-		return nil, ErrLeaseLost
-	}
-	ctx := w.caller
-	if w.terms.Grace > 0 {
-		ctx = context.WithoutCancel(ctx)
-		if deadline, ok := w.caller.Deadline(); ok {
-			ctx, w.stopDeadline = context.WithDeadline(ctx, deadline.Add(w.terms.Grace))
-		}
-	}
-	ctx, w.cancel = context.WithCancelCause(ctx)
-	if w.caller.Done() != nil {
-		w.stopWatching = context.AfterFunc(w.caller, w.beginGrace)
-	}
-	return ctx, nil
-}
-
-func (w *Work) beginGrace() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.callerLeft = time.Now()
-	byDeadline := w.stopDeadline != nil && errors.Is(w.caller.Err(), context.DeadlineExceeded)
-	if !w.ended && !byDeadline {
-		w.grace = time.AfterFunc(w.terms.Grace, func() { w.cancel(nil) })
-	}
-}
-
-// hung reports whether the handler has outlived its context by a lease. The
-// caller holds mu.
-func (w *Work) hung() bool {
-	return !w.callerLeft.IsZero() && time.Since(w.callerLeft) >= w.terms.Grace+w.terms.Lease
 }
 
 // noteFailure spares the call a second timeout: its remaining writes go
@@ -118,20 +76,11 @@ func (w *Work) End() {
 		w.locks[0].Release()
 		others.Wait()
 	}
-	if w.stopWatching != nil {
-		w.stopWatching()
-	}
 	w.mu.Lock()
 	w.ended = true
-	if w.grace != nil {
-		w.grace.Stop()
+	if life := w.life.Load(); life != nil {
+		life.end()
 	}
 	w.mu.Unlock()
-	if w.cancel != nil {
-		w.cancel(nil)
-	}
-	if w.stopDeadline != nil {
-		w.stopDeadline()
-	}
 	w.engine.active.Add(-1)
 }

@@ -30,13 +30,18 @@ type write struct {
 	restores bool // value is what the claim replaced
 	finishes bool // value is an outcome
 	strict   bool // nothing but the claim itself may be replaced
-	landed   atomic.Bool
+}
+
+// pendingWrite is a write that has failed, and is retried in the background.
+type pendingWrite struct {
+	write
+	landed atomic.Bool
 }
 
 // Finish records an outcome. If the store fails, the write goes on in the background.
 func (c *Claim) Finish(value []byte) {
 	start := time.Now()
-	c.outcome(value).settle()
+	c.outcome(value).settle(start)
 	c.work.StoreTime += time.Since(start)
 }
 
@@ -44,36 +49,36 @@ func (c *Claim) Finish(value []byte) {
 func (c *Claim) FinishLater(value []byte) {
 	e, w := c.work.engine, c.outcome(value)
 	if e.backlogged() {
-		w.settle()
+		w.settle(time.Now())
 		return
 	}
 	e.pending.Add(1)
 	go func() {
 		defer e.pending.Add(-1)
-		w.settle()
+		w.settle(time.Now())
 	}()
 }
 
 // Release gives the claim back, so that a retry runs.
 func (c *Claim) Release() {
-	c.vacancy().settle()
+	c.vacancy().settle(time.Now())
 }
 
-func (c *Claim) outcome(value []byte) *write {
-	return &write{claim: c, value: value, ttl: c.first.record.Retention, finishes: true}
+func (c *Claim) outcome(value []byte) write {
+	return write{claim: c, value: value, ttl: c.first.record.Retention, finishes: true}
 }
 
 // vacancy puts back what the claim replaced, in new bytes, so that a late copy
 // of the claim no longer matches.
-func (c *Claim) vacancy() *write {
+func (c *Claim) vacancy() write {
 	prior := c.prior.record
 	if c.lock || prior.State != record.Issued && prior.State != record.Claimed {
 		value, ttl := Vacate(c.first.record)
-		return &write{claim: c, value: value, ttl: ttl}
+		return write{claim: c, value: value, ttl: ttl}
 	}
 	// A token keeps its end, and an abandoned call stays abandoned.
 	prior.Revision = rand.Uint32()
-	return &write{claim: c, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent), restores: true}
+	return write{claim: c, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent), restores: true}
 }
 
 // Vacate returns the record that frees r's name, and its time to live.
@@ -86,7 +91,7 @@ func Vacate(r record.Record) ([]byte, time.Duration) {
 }
 
 // apply swaps the value in, and reports false if the name is another's by now.
-func (w *write) apply(ctx context.Context, s store.Store) (owned bool, err error) {
+func (w write) apply(ctx context.Context, s store.Store) (owned bool, err error) {
 	c := w.claim
 	c.work.mu.Lock()
 	old := c.last
@@ -114,32 +119,32 @@ func (w *write) apply(ctx context.Context, s store.Store) (owned bool, err error
 	return false, errContended
 }
 
-// land makes one attempt, unless an earlier one has succeeded.
-func (w *write) land() (owned bool, err error) {
+// attempt tries the write, unless an earlier attempt has succeeded.
+func (w *pendingWrite) attempt() error {
 	if w.landed.Load() {
-		return false, nil
+		return nil
 	}
 	e := w.claim.work.engine
-	owned, err = w.apply(e.storeContext(time.Now()), e.store)
+	_, err := w.apply(e.storeContext(time.Now()), e.store)
 	if err == nil {
 		w.landed.Store(true)
 	}
-	return owned, err
+	return err
 }
 
 // settle ends a held claim with w and passes the turn on.
-func (w *write) settle() {
+func (w write) settle(now time.Time) {
 	c := w.claim
 	renewing := c.retire()
 	owned, err := false, c.work.storeFailure()
 	if err == nil {
-		owned, err = w.land()
+		owned, err = w.apply(c.work.engine.storeContext(now), c.work.engine.store)
 	}
 	switch {
 	case err != nil:
 		c.work.noteFailure(err)
 		w.retryInBackground(err)
-	case owned && w.finishes && !c.isStaged():
+	case owned && w.finishes && c.room.hasCompany() && !c.isStaged():
 		c.room.publish(see(store.Entry{Value: w.value, TTL: w.ttl}, nil))
 	case !owned && renewing:
 		c.report(LeaseLost, ErrLeaseLost)
@@ -149,14 +154,15 @@ func (w *write) settle() {
 
 func (e *Engine) backlogged() bool { return e.pending.Load() >= maxPending }
 
-func (w *write) retryInBackground(cause error) {
+func (w write) retryInBackground(cause error) {
 	c := w.claim
 	e := c.work.engine
 	e.pending.Add(1)
-	release := e.rooms.hold(c.room.name, w)
+	pending := &pendingWrite{write: w}
+	release := e.rooms.hold(c.room.name, pending)
 	c.report(WriteDelayed, cause)
 	go func() {
-		err := w.retry(cause)
+		err := pending.retry(cause)
 		release()
 		e.pending.Add(-1)
 		if err != nil {
@@ -167,12 +173,12 @@ func (w *write) retryInBackground(cause error) {
 	}()
 }
 
-func (w *write) retry(err error) error {
+func (w *pendingWrite) retry(err error) error {
 	giveUp := time.Now().Add(min(w.claim.first.TTL, maxRetryTime))
 	for pause := firstRetry; err != nil && time.Now().Before(giveUp); pause = min(2*pause, lastRetry) {
 		select {
 		case <-time.After(pause/2 + rand.N(pause/2)):
-			_, err = w.land()
+			err = w.attempt()
 		case <-w.claim.work.engine.stopped.Done():
 			return err
 		}

@@ -3,9 +3,10 @@ package record
 import (
 	"crypto/aes"
 	"crypto/cipher"
+	"slices"
 	"sync"
 
-	"github.com/klauspost/compress/zstd"
+	"github.com/klauspost/compress/s2"
 )
 
 const (
@@ -18,7 +19,7 @@ const (
 // The first byte of the plaintext. The values are part of the record format.
 const (
 	codecNone = 0
-	codecZstd = 1
+	codecS2   = 1
 )
 
 // Seal returns a finished record whose answer only id opens.
@@ -27,7 +28,8 @@ func Seal(id *Identity, state State, fingerprint Fingerprint, answer []byte) []b
 	defer buffers.Put(scratch)
 	plain := (*scratch)[:0]
 	if len(answer) >= compressFrom {
-		plain = compressor().EncodeAll(answer, append(plain, codecZstd))
+		plain = append(slices.Grow(plain, 1+s2.MaxEncodedLen(len(answer))), codecS2)
+		plain = plain[:1+len(s2.EncodeBetter(plain[1:cap(plain)], answer))]
 	}
 	if len(plain) == 0 || len(plain) > len(answer) {
 		plain = append(append(plain[:0], codecNone), answer...)
@@ -47,8 +49,11 @@ func (r *Record) Open(id *Identity) ([]byte, error) {
 	switch plain[0] {
 	case codecNone:
 		return plain[1:], nil
-	case codecZstd:
-		if answer, err := decompressor().DecodeAll(plain[1:], nil); err == nil {
+	case codecS2:
+		if size, err := s2.DecodedLen(plain[1:]); err != nil || size > maxAnswer {
+			break
+		}
+		if answer, err := s2.Decode(nil, plain[1:]); err == nil {
 			return answer, nil
 		}
 	}
@@ -60,15 +65,7 @@ func (id *Identity) cipher() cipher.AEAD {
 	return must(cipher.NewGCMWithRandomNonce(must(aes.NewCipher(key[:]))))
 }
 
-var (
-	buffers    = sync.Pool{New: func() any { return new([]byte) }}
-	compressor = sync.OnceValue(func() *zstd.Encoder {
-		return must(zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false), zstd.WithWindowSize(128<<10)))
-	})
-	decompressor = sync.OnceValue(func() *zstd.Decoder {
-		return must(zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecoderMaxMemory(maxAnswer)))
-	})
-)
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // must is for constructors that fail only on settings, all fixed here.
 func must[T any](value T, err error) T {

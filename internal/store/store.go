@@ -9,8 +9,8 @@ import (
 )
 
 // Store holds values by name until they expire. It is safe for concurrent
-// use, decides on its primary copy and its own clock, and returns as soon as
-// a call's context ends. Neither side modifies a slice that has passed between
+// use, decides on its primary copy and its own clock, and returns by the
+// deadline of a call's context. Neither side modifies a slice that has passed between
 // them.
 type Store interface {
 	// Get reads a name's entry.

@@ -23,26 +23,27 @@ const (
 	ttlFailed = -3
 )
 
+// patience stands in for the deadline of a caller who has none.
+const patience = 30 * time.Second
+
 var errBadReply = errors.New("the script's reply is malformed")
 
 // batch is the operations of one round trip.
-type batch struct {
-	ops []*operation
-}
+type batch []*operation
 
 // script is one run of swap.lua.
 type script struct {
-	ops []*operation
+	ops batch
 	cmd *redis.Cmd
 }
 
-func (b *batch) scripts(ctx context.Context, oneKeyEach, byHash bool) []script {
-	size := len(b.ops)
+func (b batch) scripts(ctx context.Context, oneKeyEach, byHash bool) []script {
+	size := len(b)
 	if oneKeyEach {
 		size = 1
 	}
-	scripts := make([]script, 0, len(b.ops)/size)
-	for ops := range slices.Chunk(b.ops, size) {
+	scripts := make([]script, 0, len(b)/size)
+	for ops := range slices.Chunk(b, size) {
 		args := make([]any, 3+len(ops), 3+4*len(ops))
 		args[0], args[1], args[2] = "eval", swapSource, len(ops)
 		if byHash {
@@ -50,7 +51,7 @@ func (b *batch) scripts(ctx context.Context, oneKeyEach, byHash bool) []script {
 		}
 		for i, op := range ops {
 			args[3+i] = op.key
-			args = append(args, op.old, op.value, op.millis)
+			args = append(args, &op.old, &op.value, &op.millis)
 		}
 		cmd := redis.NewCmd(ctx, args...)
 		cmd.SetFirstKeyPos(3)
@@ -92,31 +93,33 @@ func (s script) read() error {
 	return nil
 }
 
-func (b *batch) writes() bool {
-	return slices.ContainsFunc(b.ops, func(op *operation) bool { return op.value != nil })
+func (b batch) writes() bool {
+	return slices.ContainsFunc(b, func(op *operation) bool { return op.value != nil })
 }
 
-// ackWait leaves the newest caller time to hear that replicas are missing.
-func (b *batch) ackWait() time.Duration {
-	deadline := b.ops[len(b.ops)-1].deadline
-	if deadline.IsZero() {
-		return maxAckWait
+// deadline is that of the newest caller, who is the last to give up.
+func (b batch) deadline() time.Time {
+	if deadline := b[len(b)-1].deadline; !deadline.IsZero() {
+		return deadline
 	}
-	return min(maxAckWait, time.Until(deadline)*3/4)
+	return time.Now().Add(patience)
 }
 
-// fail ends a batch that was not sent.
-func (b *batch) fail(err error) {
-	for _, op := range b.ops {
-		op.result = result{err: err}
+// context lets a round trip outlast its callers a little, so that a connection
+// that is slow to open is there for the next.
+func (b batch) context() (context.Context, context.CancelFunc) {
+	return context.WithDeadline(context.Background(), b.deadline().Add(time.Second))
+}
+
+func (b batch) fail(failure result) {
+	for _, op := range b {
+		op.result = failure
 	}
-	b.deliver()
 }
 
-func (b *batch) deliver() {
-	for _, op := range b.ops {
+func (b batch) deliver() {
+	for _, op := range b {
 		op.done <- struct{}{}
 	}
-	clear(b.ops)
-	b.ops = b.ops[:0]
+	clear(b)
 }

@@ -28,7 +28,7 @@ func newCluster(client *redis.ClusterClient, config Config) *cluster {
 	return &cluster{
 		client:  client,
 		config:  config,
-		roaming: newLane(&node{client: client, config: config, cluster: client, roams: true}),
+		roaming: newLane(newNode(nil, client, config)),
 		loading: make(chan struct{}, 1),
 		lanes:   map[string]*lane{},
 	}
@@ -54,7 +54,7 @@ func (c *cluster) laneFor(ctx context.Context, key string) (*lane, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if l = c.lanes[addr]; l == nil || l.node.client != primary {
-		l = newLane(&node{client: primary, config: c.config, cluster: c.client})
+		l = newLane(newNode(primary, c.client, c.config))
 		c.lanes[addr] = l
 	}
 	return l, nil

@@ -6,144 +6,105 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
-
-	"github.com/idempotency/idempotency/internal/store"
 )
 
 const (
 	// A batch is one script, during which Redis serves nobody else.
 	maxBatchOps   = 128
 	maxBatchBytes = 256 << 10
-	maxQueue      = 1 << 16
+	// minShare is the least batch worth splitting off for a round trip of its own.
+	minShare = 16
+	maxQueue = 1 << 16
 
-	// Near a server, two senders keep both sides busy with large batches. Far
+	// Near a server, a few senders keep both sides busy with large batches. Far
 	// from it, more are needed so that a call does not sit out another's round
 	// trip: about one for each senderSpacing of distance.
-	minSenders    = 2
+	minSenders    = 3
 	maxSenders    = 16
 	senderSpacing = 75 * time.Microsecond
 	// stallTime without a round trip starting means that the senders are
 	// stuck, perhaps only on their own connections.
 	stallTime = 20 * time.Millisecond
-	// lingerTime saves a new goroutine for each call of a lone caller.
+	// lingerTime saves starting a goroutine for each batch.
 	lingerTime = 50 * time.Millisecond
 )
 
 var errQueueFull = errors.New("too many operations are waiting")
 
-// request is a swap, or a read when value is nil.
-type request struct {
-	key        string
-	old, value []byte
-	millis     int64
-}
-
-type result struct {
-	entry   store.Entry
-	swapped bool
-	err     error
-	inDoubt bool // the failed write may be applied
-	resend  bool // another try may succeed at once
-}
-
-// operation is a request on its way. Its caller may leave at any time, so
-// senders, not callers, block on the network.
-type operation struct {
-	request
-	result
-	deadline time.Time
-	// taken is set by whoever comes first: a sender, or a caller who leaves.
-	taken atomic.Bool
-	done  chan struct{}
-}
-
-var operations = sync.Pool{New: func() any { return &operation{done: make(chan struct{}, 1)} }}
-
 // lane batches the operations for one node. Its senders start on demand and
 // end when idle, so a store needs no closing.
 type lane struct {
-	node *node
-	wake chan struct{} // reaches an idle sender
+	node  *node
+	wake  chan struct{} // reaches an idle sender
+	spare sync.Pool     // of *operation
 
 	mu        sync.Mutex
 	queue     []*operation
+	inFlight  int           // operations
+	crowd     int           // the most operations recently under way at once
 	senders   int           // not counting idle ones
-	gathering bool          // a sender is about to take the queue
-	crowded   bool          // the last batch had company
+	starting  bool          // a sender has been called but has not come yet
+	gathering bool          // a sender is letting the queue fill
 	lastSend  time.Time     // when a round trip last began
 	distance  time.Duration // the shortest recent round trip
 }
 
 func newLane(n *node) *lane {
-	return &lane{node: n, wake: make(chan struct{})}
+	l := &lane{node: n, wake: make(chan struct{})}
+	l.spare.New = func() any { return &operation{done: make(chan struct{}, 1)} }
+	return l
 }
 
 func (l *lane) do(ctx context.Context, req request) result {
 	if err := ctx.Err(); err != nil {
 		return result{err: err}
 	}
-	op := operations.Get().(*operation)
+	op := l.spare.Get().(*operation)
 	op.request = req
 	op.deadline, _ = ctx.Deadline()
-	if !l.submit(op) {
+
+	l.mu.Lock()
+	if l.senders == 0 && l.crowd <= 1 && !op.deadline.IsZero() && l.node.heedsDeadlines() {
+		l.sendAlone(ctx, op)
+		l.mu.Unlock()
+		return l.recycle(op)
+	}
+	queued := l.enqueue(op)
+	l.mu.Unlock()
+	if !queued {
 		return result{err: errQueueFull}
 	}
 	select {
 	case <-op.done:
-		r := op.result
-		op.request, op.result = request{}, result{}
-		op.taken.Store(false)
-		operations.Put(op)
-		return r
+		return l.recycle(op)
 	case <-ctx.Done():
 		sent := op.taken.Swap(true)
-		if sent {
+		if sent && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			l.node.suspect()
 		}
 		return result{err: ctx.Err(), inDoubt: sent}
 	}
 }
 
-func (l *lane) submit(op *operation) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if len(l.queue) > 0 && l.queue[0].taken.Load() {
-		// Callers leave in about the order they came.
-		l.queue[0], l.queue = nil, l.queue[1:]
-	}
-	if len(l.queue) >= maxQueue {
-		return false
-	}
-	l.queue = append(l.queue, op)
-	l.recruit()
-	return true
-}
-
-// recruit finds a sender for the queue, if another is called for.
-func (l *lane) recruit() {
-	if l.gathering || l.senders >= maxSenders {
-		return
-	}
-	if l.senders >= max(minSenders, int(l.distance/senderSpacing)) && time.Since(l.lastSend) < stallTime {
-		return
-	}
-	l.senders++
-	l.gathering, l.lastSend = true, time.Now()
-	select {
-	case l.wake <- struct{}{}:
-	default:
-		go l.runSender()
-	}
+func (l *lane) recycle(op *operation) result {
+	r := op.result
+	op.request, op.result = request{}, result{}
+	op.taken.Store(false)
+	l.spare.Put(op)
+	return r
 }
 
 func (l *lane) runSender() {
 	idle := time.NewTimer(lingerTime)
 	defer idle.Stop()
-	var b batch
+	var buffer batch
 	for {
-		l.drain(&b)
+		l.mu.Lock()
+		l.starting = false
+		buffer = l.drain(buffer)
+		l.senders--
+		l.mu.Unlock()
 		idle.Reset(lingerTime)
 		select {
 		case <-l.wake:
@@ -153,83 +114,129 @@ func (l *lane) runSender() {
 	}
 }
 
-// drain sends batches until the queue is empty.
-func (l *lane) drain(b *batch) {
+// The methods below are called with mu held. They let go of it only in unlocked.
+
+func (l *lane) unlocked(wait func()) {
+	l.mu.Unlock()
+	defer l.mu.Lock()
+	wait()
+}
+
+// sendAlone saves a lone caller two goroutine switches, which cost as much as
+// the round trip to a nearby server.
+func (l *lane) sendAlone(ctx context.Context, op *operation) {
+	l.senders++
+	l.roundTrip(1, func() { l.node.send(ctx, batch{op}) })
+	l.senders--
+	l.recruit()
+}
+
+func (l *lane) enqueue(op *operation) bool {
+	// Callers give up in about the order they came.
+	for len(l.queue) > 0 && l.queue[0].taken.Load() {
+		l.queue[0], l.queue = nil, l.queue[1:]
+	}
+	if len(l.queue) >= maxQueue {
+		return false
+	}
+	l.queue = append(l.queue, op)
+	l.crowd = max(l.crowd, len(l.queue)+l.inFlight)
+	l.recruit()
+	return true
+}
+
+// share is the size of a batch that leaves as many callers running in Go as
+// it has waiting on Redis, so that neither side idles.
+func (l *lane) share() int {
+	return min(max(minShare, (l.crowd+1)/2), maxBatchOps)
+}
+
+// recruit finds a sender for the queue, if another is called for.
+func (l *lane) recruit() {
+	if len(l.queue) == 0 || l.starting || l.senders >= maxSenders || l.gathering && len(l.queue) < l.share() {
+		return
+	}
+	if l.senders >= max(minSenders, int(l.distance/senderSpacing)) && time.Since(l.lastSend) < stallTime {
+		return
+	}
+	l.senders++
+	l.starting, l.lastSend = true, time.Now()
+	select {
+	case l.wake <- struct{}{}:
+	default:
+		go l.runSender()
+	}
+}
+
+// drain sends batches until the queue is empty or another sender has it.
+func (l *lane) drain(b batch) batch {
 	for {
-		var unreachable error
-		if !l.node.trusted.Load() {
-			// Operations stay in the queue meanwhile, so those that time out
-			// are known to be unsent.
-			l.stopGathering()
-			unreachable = l.node.probe()
+		if len(l.queue) > 0 && !l.node.trusted.Load() {
+			l.probe()
 		}
-		if !l.take(b) {
-			return
+		if l.crowd > 1 && len(l.queue) < l.share() {
+			if l.gathering {
+				return b
+			}
+			// Callers that are ready to run get to join this batch.
+			l.gathering = true
+			l.unlocked(runtime.Gosched)
+			l.gathering = false
 		}
-		if unreachable != nil {
-			b.fail(unreachable)
+		if len(l.queue) > 0 && !l.node.trusted.Load() {
 			continue
 		}
-		start := time.Now()
-		l.node.send(b)
-		if !l.finish(b, time.Since(start)) {
-			return
+		if b = l.take(b[:0], l.share()); len(b) == 0 {
+			return b
 		}
+		l.recruit()
+		l.roundTrip(len(b), func() {
+			ctx, cancel := b.context()
+			defer cancel()
+			l.node.send(ctx, b)
+		})
+		l.unlocked(b.deliver)
 	}
 }
 
-func (l *lane) stopGathering() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.gathering = false
+// probe leaves operations in the queue, so that those which fail or time out
+// meanwhile are known to be unsent.
+func (l *lane) probe() {
+	ctx, cancel := batch(l.queue[len(l.queue)-1:]).context()
+	defer cancel()
+	var err error
+	l.unlocked(func() { err = l.node.probe(ctx) })
+	for err != nil && len(l.queue) > 0 && !l.node.trusted.Load() {
+		b := l.take(nil, maxQueue)
+		b.fail(result{err: err})
+		b.deliver()
+	}
 }
 
-// take fills b from the queue. If there is nothing to send it retires the sender.
-func (l *lane) take(b *batch) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.crowded {
-		// Callers that are ready to run get to join this batch.
-		l.mu.Unlock()
-		runtime.Gosched()
-		l.mu.Lock()
-	}
-	l.gathering = false
+// take moves up to limit operations from the queue to b.
+func (l *lane) take(b batch, limit int) batch {
 	n := 0
-	for size := 0; n < len(l.queue) && len(b.ops) < maxBatchOps && size < maxBatchBytes; n++ {
+	for size := 0; n < len(l.queue) && len(b) < limit && size < maxBatchBytes; n++ {
 		if op := l.queue[n]; !op.taken.Swap(true) {
-			b.ops = append(b.ops, op)
+			b = append(b, op)
 			size += len(op.value)
 		}
 	}
 	l.queue = slices.Delete(l.queue, 0, n)
-	if len(b.ops) == 0 {
-		l.senders--
-		return false
-	}
-	l.crowded = len(b.ops) > 1 || l.senders > 1
-	l.lastSend = time.Now()
-	if len(l.queue) > 0 {
-		l.recruit()
-	}
-	return true
+	return b
 }
 
-// finish hands out b's results and reports whether the sender should go on.
-func (l *lane) finish(b *batch, roundTrip time.Duration) bool {
-	l.mu.Lock()
+func (l *lane) roundTrip(ops int, send func()) {
+	start := time.Now()
+	l.lastSend = start
+	l.inFlight += ops
+	l.unlocked(send)
+	l.inFlight -= ops
+	l.crowd -= (l.crowd + 30) / 32 // down to one
 	// The estimate drops at once and rises slowly, so load does not read as distance.
-	if l.distance == 0 {
-		l.distance = roundTrip
-	}
-	l.distance = min(roundTrip, l.distance+l.distance/256+1)
-	again := !l.gathering && (len(l.queue) > 0 || l.crowded)
-	if again {
-		l.gathering = true
+	if took := time.Since(start); l.distance == 0 {
+		l.distance = took
 	} else {
-		l.senders--
+		l.distance = min(took, l.distance+l.distance/256+1)
 	}
-	l.mu.Unlock()
-	b.deliver()
-	return again
 }

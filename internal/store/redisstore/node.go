@@ -5,21 +5,22 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 )
 
-// maxAckWait bounds WAIT for an operation without a deadline.
-const maxAckWait = time.Second
+// maxAckWait bounds WAIT, which holds up the reads in its batch too.
+const maxAckWait = 5 * time.Second
 
 // node sends batches to one primary.
 type node struct {
-	client  redis.UniversalClient
-	config  Config
+	client  *redis.Client        // nil for the node that stands for a whole cluster
 	cluster *redis.ClusterClient // nil outside a cluster
-	roams   bool                 // client is the cluster itself
+	config  Config
+	sender  func() redis.UniversalClient
 
 	// trusted is false at first and after a network failure. Nothing is sent
 	// then until a probe succeeds, so an outage leaves few writes in doubt.
@@ -27,6 +28,28 @@ type node struct {
 	checked   atomic.Bool // for eviction
 	hasScript atomic.Bool
 }
+
+func newNode(client *redis.Client, cluster *redis.ClusterClient, config Config) *node {
+	n := &node{client: client, cluster: cluster, config: config}
+	// Made at first use, so that it has the hooks added by then.
+	n.sender = sync.OnceValue(func() redis.UniversalClient {
+		if client == nil {
+			return cluster
+		}
+		// The copy shares the client's connections and has options of its own.
+		bounded := client.WithTimeout(max(0, client.Options().ReadTimeout))
+		bounded.Options().WriteTimeout = max(0, client.Options().WriteTimeout)
+		bounded.Options().ContextTimeoutEnabled = true
+		return bounded
+	})
+	return n
+}
+
+// roams reports whether the node follows a cluster's redirects.
+func (n *node) roams() bool { return n.client == nil }
+
+// heedsDeadlines reports whether a caller may send for itself.
+func (n *node) heedsDeadlines() bool { return !n.roams() && n.trusted.Load() }
 
 // suspect notes a network failure.
 func (n *node) suspect() {
@@ -40,17 +63,16 @@ func (n *node) reloadLayout() {
 	}
 }
 
-func (n *node) probe() error {
-	ctx := context.Background()
+func (n *node) probe(ctx context.Context) error {
 	var err error
 	switch {
-	case n.roams:
+	case n.roams():
 	case n.checked.Load() || n.config.AllowEviction:
-		if err = n.client.Process(ctx, sendOnce{redis.NewCmd(ctx, "ping")}); isReply(err) {
+		if err = n.sender().Process(ctx, sendOnce{redis.NewCmd(ctx, "ping")}); isReply(err) {
 			err = nil
 		}
 	default:
-		err = checkEviction(ctx, n.client)
+		err = checkEviction(ctx, n.sender())
 	}
 	if err != nil {
 		n.reloadLayout()
@@ -62,30 +84,34 @@ func (n *node) probe() error {
 }
 
 // send makes one round trip and sets the result of each operation in b.
-func (n *node) send(b *batch) {
-	ctx := context.Background()
-	pipe := n.client.Pipeline()
+func (n *node) send(ctx context.Context, b batch) {
 	// The keys of one script must share a cluster slot.
-	scripts := b.scripts(ctx, n.cluster != nil, n.hasScript.Load() && !n.roams)
-	for _, s := range scripts {
-		var cmd redis.Cmder = sendOnce{s.cmd}
-		if n.roams {
-			cmd = s.cmd
+	scripts := b.scripts(ctx, n.cluster != nil, n.hasScript.Load() && !n.roams())
+	commands := make([]redis.Cmder, len(scripts), len(scripts)+1)
+	for i, s := range scripts {
+		if commands[i] = s.cmd; !n.roams() {
+			commands[i] = sendOnce{s.cmd}
 		}
-		_ = pipe.Process(ctx, cmd) // only queues
 	}
 	var acks *redis.Cmd
 	if n.config.ReplicaAcks > 0 && b.writes() {
-		acks = pipe.Do(ctx, "wait", n.config.ReplicaAcks, max(1, b.ackWait().Milliseconds()))
+		// Callers need time to hear that replicas are missing.
+		wait := min(maxAckWait, time.Until(b.deadline())*3/4)
+		acks = redis.NewCmd(ctx, "wait", n.config.ReplicaAcks, max(1, wait.Milliseconds()))
+		commands = append(commands, acks)
 	}
-	_, _ = pipe.Exec(ctx) // each command carries its own error
+	// Each command carries its own error.
+	if len(commands) == 1 {
+		_ = n.sender().Process(ctx, commands[0])
+	} else {
+		pipe := n.sender().Pipeline()
+		_ = pipe.BatchProcess(ctx, commands...)
+		_, _ = pipe.Exec(ctx)
+	}
 
 	for _, s := range scripts {
 		if err := s.read(); err != nil {
-			failure := n.diagnose(err)
-			for _, op := range s.ops {
-				op.result = failure
-			}
+			s.ops.fail(n.diagnose(err))
 		} else if !n.hasScript.Load() {
 			n.hasScript.Store(true)
 		}
@@ -99,7 +125,7 @@ func (n *node) send(b *batch) {
 func (n *node) diagnose(err error) result {
 	var dial *net.OpError
 	switch {
-	case n.roams:
+	case n.roams():
 		// The cluster client may have sent it more than once.
 		return result{err: err, inDoubt: true}
 	case redis.HasErrorPrefix(err, "NOSCRIPT"):
@@ -115,7 +141,7 @@ func (n *node) diagnose(err error) result {
 }
 
 // requireAcks fails b's writes unless enough replicas have them.
-func (n *node) requireAcks(b *batch, acks *redis.Cmd) {
+func (n *node) requireAcks(b batch, acks *redis.Cmd) {
 	count, err := acks.Int()
 	if err == nil && count >= n.config.ReplicaAcks {
 		return
@@ -123,7 +149,7 @@ func (n *node) requireAcks(b *batch, acks *redis.Cmd) {
 	if err == nil {
 		err = fmt.Errorf("%d of %d replicas acknowledged the write", count, n.config.ReplicaAcks)
 	}
-	for _, op := range b.ops {
+	for _, op := range b {
 		if op.swapped {
 			op.result = result{err: err, inDoubt: true}
 		}

@@ -47,7 +47,7 @@ func New(client redis.UniversalClient, config Config) *Store {
 	switch client := client.(type) {
 	case *redis.Client:
 		if client != nil {
-			s.single = newLane(&node{client: client, config: config})
+			s.single = newLane(newNode(client, nil, config))
 		}
 	case *redis.ClusterClient:
 		if client != nil {
@@ -143,7 +143,7 @@ func (s *Store) EachPrimary(ctx context.Context, visit func(context.Context, *re
 	case s.invalid != nil:
 		return s.invalid
 	case s.single != nil:
-		return visit(ctx, s.single.node.client.(*redis.Client))
+		return visit(ctx, s.single.node.client)
 	}
 	return s.cluster.client.ForEachMaster(ctx, visit)
 }
