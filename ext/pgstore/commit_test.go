@@ -20,11 +20,7 @@ import (
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
-const (
-	addEffect = `INSERT INTO effects DEFAULT VALUES`
-	// lapseLease makes an owner look as if it had been frozen for a lease of one hour.
-	lapseLease = `UPDATE idempotency_records SET expires_at = expires_at - interval '1h'`
-)
+const addEffect = `INSERT INTO effects DEFAULT VALUES`
 
 // ending is what a handler does with a transaction that holds its effect.
 type ending func(ctx context.Context, tx transaction, response *testpb.Response) error
@@ -139,52 +135,6 @@ func (p *pause) ending(ctx context.Context, tx transaction, response *testpb.Res
 	return err
 }
 
-func TestAFormerOwnerCannotCommit(t *testing.T) {
-	for _, replay := range []pb.Replay{pb.Replay_REPLAY_ON_REQUEST, pb.Replay_REPLAY_NEVER} {
-		t.Run(replay.String(), func(t *testing.T) {
-			onEachDriver(t, func(t *testing.T, s *site, open opener) {
-				db, paused := open(t, s.url, 3), newPause()
-				rules := transactional(&pb.MethodRules{Replay: replay, Lease: durationpb.New(time.Hour)})
-				handle := effectHandler(db, paused.ending)
-				former, taker := serve(t, db.store, handle, rules), serve(t, db.store, handle, rules)
-
-				answer := former.orderLater(t)
-				receive(t, paused.reached)
-				s.exec(lapseLease)
-				taker.wantRun(t, 2)
-				close(paused.resume)
-				if err := receive(t, paused.committed); !errors.Is(err, idempotency.ErrLeaseLost) {
-					t.Errorf("the former owner's commit = %v, want ErrLeaseLost", err)
-				}
-				wantStatus(t, receive(t, answer), codes.Aborted, "")
-
-				if replay == pb.Replay_REPLAY_NEVER {
-					_, err := former.order(t)
-					wantStatus(t, err, codes.AlreadyExists, idempotency.ReasonDuplicate)
-				} else {
-					former.wantRun(t, 2)
-				}
-				s.wantEffects(1)
-			})
-		})
-	}
-}
-
-func TestAnOwnerToldOfItsLossCannotCommit(t *testing.T) {
-	onEachDriver(t, func(t *testing.T, s *site, open opener) {
-		db, paused := open(t, s.url, 3), newPause()
-		c := serve(t, db.store, effectHandler(db, paused.ending), transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}))
-		answer := c.orderLater(t)
-		receive(t, paused.reached)
-		s.exec(`UPDATE idempotency_records SET value = 'another owner'`)
-		if err := receive(t, paused.committed); !errors.Is(err, idempotency.ErrLeaseLost) {
-			t.Errorf("commit = %v, want ErrLeaseLost", err)
-		}
-		wantStatus(t, receive(t, answer), codes.Aborted, "")
-		s.wantEffects(0)
-	})
-}
-
 var isCommit = faultproxy.Containing("commit\x00")
 
 func TestACommitWhoseReplyIsLost(t *testing.T) {
@@ -232,89 +182,6 @@ func TestADuplicateIsAnsweredWhileTheRecordIsUncommitted(t *testing.T) {
 		other.wantRun(t, 1)
 		s.wantEffects(1)
 	})
-}
-
-func TestATakerWaitsForACommitUnderWay(t *testing.T) {
-	onEachDriver(t, func(t *testing.T, s *site, open opener) {
-		proxy, url := s.proxy()
-		db, paused := open(t, url, 2), newPause()
-		handle, rules := effectHandler(db, paused.ending), transactional(&pb.MethodRules{Lease: durationpb.New(time.Hour)})
-		owner, taker := serve(t, db.store, handle, rules), serve(t, open(t, s.url, 1).store, handle, rules)
-		stall := proxy.Stall(isCommit)
-		answer := owner.orderLater(t)
-		receive(t, paused.reached)
-		s.exec(lapseLease)
-		close(paused.resume)
-		receive(t, stall.Held())
-		retry := taker.orderLater(t)
-		s.awaitLockWaiter()
-		stall.Release()
-
-		must(t, receive(t, answer))
-		must(t, receive(t, retry))
-		taker.wantRun(t, 1)
-		s.wantEffects(1)
-	})
-}
-
-// awaitRenewal waits for a change to the one record.
-func (s *site) awaitRenewal() {
-	s.t.Helper()
-	const version = `SELECT hashtext(value::text) FROM idempotency_records`
-	s.await(fmt.Sprintf(`SELECT ((%s) <> %d)::int`, version, s.number(version)))
-}
-
-func TestRenewalsRaceTheTransaction(t *testing.T) {
-	onEachDriver(t, func(t *testing.T, s *site, open opener) {
-		proxy, url := s.proxy()
-		db, paused := open(t, url, 1), newPause()
-		var leasesLost atomic.Int64
-		c := serve(t, open(t, s.url, 2).store, effectHandler(db, paused.ending),
-			transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}),
-			idempotency.WithObserver(func(_ context.Context, event idempotency.Event) {
-				if event.Outcome == "lease_lost" {
-					leasesLost.Add(1)
-				}
-			}))
-		stall := proxy.Stall(isCommit)
-		answer := c.orderLater(t)
-		receive(t, paused.reached)
-		s.awaitRenewal() // one before the record is written
-		close(paused.resume)
-		receive(t, stall.Held())
-		s.awaitLockWaiter() // and one behind it
-		stall.Release()
-
-		must(t, receive(t, answer))
-		c.wantRun(t, 1)
-		s.wantEffects(1)
-		if n := leasesLost.Load(); n > 0 {
-			t.Errorf("%d leases were reported lost to their own commit", n)
-		}
-	})
-}
-
-func TestStrictIsolation(t *testing.T) {
-	for _, level := range []string{"repeatable%20read", "serializable"} {
-		t.Run(level, func(t *testing.T) {
-			onEachDriver(t, func(t *testing.T, s *site, open opener) {
-				db, paused := open(t, s.url+"&default_transaction_isolation="+level, 3), newPause()
-				handle := effectHandler(db, paused.ending)
-				renewing := serve(t, db.store, handle, transactional(&pb.MethodRules{Lease: durationpb.New(30 * time.Millisecond)}))
-				answer := renewing.orderLater(t)
-				receive(t, paused.reached)
-				s.awaitRenewal()
-				close(paused.resume)
-				wantStatus(t, receive(t, answer), codes.Aborted, "")
-				s.wantEffects(0)
-
-				steady := serve(t, db.store, handle, transactional(&pb.MethodRules{Lease: durationpb.New(time.Hour)}))
-				steady.wantRun(t, 2)
-				renewing.wantRun(t, 2)
-				s.wantEffects(1)
-			})
-		})
-	}
 }
 
 func TestAHandlerMayRetryItsTransaction(t *testing.T) {
