@@ -3,6 +3,7 @@ package pgstore_test
 import (
 	"crypto/rand"
 	"database/sql"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -58,6 +59,17 @@ func TestThePrintedSchemaWorks(t *testing.T) {
 		must(t, store.Migrate(t.Context()))
 		put(t, store, "name", nil, first)
 		s.want(`SELECT count(*) FROM `+table, 1)
+	}
+}
+
+func TestTheManualShowsTheSchema(t *testing.T) {
+	t.Parallel()
+	schema, err := pgstore.Schema()
+	must(t, err)
+	manual, err := os.ReadFile("../../docs/postgres.md")
+	must(t, err)
+	if !strings.Contains(string(manual), schema) {
+		t.Errorf("the manual lacks:\n%s", schema)
 	}
 }
 
