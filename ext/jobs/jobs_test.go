@@ -1,0 +1,129 @@
+package jobs_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/ext/idempotencytest"
+	"github.com/idempotency/idempotency/ext/jobs"
+	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
+)
+
+const (
+	keep    = pb.OnError_ON_ERROR_KEEP
+	release = pb.OnError_ON_ERROR_RELEASE
+)
+
+var (
+	message = jobs.Message{Scope: "topic", Key: "key", Body: []byte("body")}
+	errWork = errors.New("the work failed")
+)
+
+func newGuard(t *testing.T) *idempotency.Guard {
+	guard, err := idempotency.New(idempotency.NewMemoryStore(), idempotency.GlobalScope())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return guard
+}
+
+func newKind[T any](t *testing.T, guard *idempotency.Guard, onError pb.OnError) *jobs.Kind[T] {
+	kind, err := jobs.New[T](guard, jobs.Rules{Name: "job", Retention: time.Hour, OnError: onError})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return kind
+}
+
+func returning[T any](value T) func(context.Context) (T, error) {
+	return func(context.Context) (T, error) { return value, nil }
+}
+
+func TestVerdicts(t *testing.T) {
+	for name, test := range map[string]struct {
+		onError       pb.OnError
+		err           error
+		first, second jobs.Verdict
+		runsAgain     bool
+	}{
+		"success":        {keep, nil, jobs.Acknowledge, jobs.Acknowledge, false},
+		"already done":   {keep, idempotency.ErrAlreadyDone, jobs.Acknowledge, jobs.Acknowledge, false},
+		"kept":           {keep, errWork, jobs.Reconcile, jobs.Reconcile, false},
+		"released":       {release, errWork, jobs.Redeliver, jobs.Acknowledge, true},
+		"marked kept":    {release, idempotency.Keep(errWork), jobs.Reconcile, jobs.Reconcile, false},
+		"marked release": {keep, idempotency.Release(errWork), jobs.Redeliver, jobs.Acknowledge, true},
+	} {
+		kind := newKind[int](t, newGuard(t), test.onError)
+		first := kind.Do(t.Context(), message, func(context.Context) (int, error) { return 1, test.err })
+		second := kind.Do(t.Context(), message, returning(2))
+		if first.Verdict != test.first || second.Verdict != test.second || (second.Value == 2) != test.runsAgain ||
+			errors.Is(first.Err, errWork) != (test.first != jobs.Acknowledge) {
+			t.Errorf("%s: got %+v, then %+v", name, first, second)
+		}
+	}
+}
+
+func TestOverlappingDeliveryIsSentBack(t *testing.T) {
+	kind := newKind[jobs.Verdict](t, newGuard(t), keep)
+	outer := kind.Do(t.Context(), message, func(context.Context) (jobs.Verdict, error) {
+		return kind.Do(t.Context(), message, returning(jobs.Reconcile)).Verdict, nil
+	})
+	if outer.Verdict != jobs.Acknowledge || outer.Value != jobs.Redeliver {
+		t.Errorf("got %+v", outer)
+	}
+}
+
+func TestFaultyMessagesNeedReconciliation(t *testing.T) {
+	kind := newKind[int](t, newGuard(t), keep)
+	kind.Do(t.Context(), message, returning(1))
+	for reason, faulty := range map[idempotency.Reason]jobs.Message{
+		idempotency.ReasonKeyReused:     {Scope: "topic", Key: "key"},
+		idempotency.ReasonKeyMissing:    {Scope: "topic"},
+		idempotency.ReasonKeyInvalid:    {Scope: "topic", Key: string(make([]byte, 256))},
+		idempotency.ReasonCallerUnknown: {Key: "key"},
+	} {
+		if got := kind.Do(t.Context(), faulty, returning(2)); got.Verdict != jobs.Reconcile || idempotency.ReasonOf(got.Err) != reason || got.Value != 0 {
+			t.Errorf("%s: got %+v", reason, got)
+		}
+	}
+}
+
+func TestResults(t *testing.T) {
+	guard := newGuard(t)
+	protos := newKind[*wrapperspb.StringValue](t, guard, keep)
+	protos.Do(t.Context(), message, returning(wrapperspb.String("first")))
+	if got := protos.Do(t.Context(), message, returning(wrapperspb.String("second"))); got.Value.GetValue() != "first" {
+		t.Errorf("a message came back as %+v", got)
+	}
+	if got := newKind[int](t, guard, keep).Do(t.Context(), message, returning(2)); !got.Duplicate || got.Value != 0 {
+		t.Errorf("another type got %+v", got)
+	}
+
+	idempotencytest.Advance(t, guard, time.Hour)
+	channels := newKind[chan int](t, guard, keep)
+	for _, duplicate := range []bool{false, true} {
+		if got := channels.Do(t.Context(), message, returning(make(chan int))); got.Duplicate != duplicate || (got.Value == nil) != duplicate || got.Err != nil {
+			t.Errorf("a value that cannot be stored gave %+v", got)
+		}
+	}
+}
+
+func TestRulesMustBeStated(t *testing.T) {
+	for _, rules := range []jobs.Rules{
+		{Retention: time.Hour, OnError: keep},
+		{Name: "job", OnError: keep},
+		{Name: "job", Retention: time.Hour},
+		{Name: "a job", Retention: time.Hour, OnError: keep},
+		{Name: "job", Retention: time.Hour, OnError: keep, More: &pb.MethodRules{Token: true}},
+		{Name: "job", Retention: time.Hour, OnError: release, More: &pb.MethodRules{Transactional: true}},
+	} {
+		if _, err := jobs.New[int](newGuard(t), rules); err == nil {
+			t.Errorf("%+v was accepted", rules)
+		}
+	}
+}
