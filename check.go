@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/store"
@@ -28,7 +29,7 @@ func (g *Guard) Check(ctx context.Context, server *grpc.Server) (guarded, unguar
 			if p.Declared && !p.Streaming && (method.IsClientStream || method.IsServerStream) {
 				faults = append(faults, fmt.Errorf("%s: %w", p.Method, policy.ErrStreaming))
 			}
-			policies = append(policies, p)
+			policies, faults = append(policies, p), append(faults, g.checkKeyField(ctx, p))
 		}
 	}
 	for method := range g.core.Policies.Configured {
@@ -41,6 +42,20 @@ func (g *Guard) Check(ctx context.Context, server *grpc.Server) (guarded, unguar
 		err = fmt.Errorf("idempotency: %w", err)
 	}
 	return guarded, unguarded, err
+}
+
+// checkKeyField finds a misspelt KeyFromField by trying it on an empty request.
+func (g *Guard) checkKeyField(ctx context.Context, p *policy.Policy) error {
+	find := g.keyFuncs[p.Method]
+	if find == nil || p.Request == nil {
+		return nil
+	}
+	// The user's own function may rely on what only a real call has.
+	defer func() { _ = recover() }()
+	if _, err := find(ctx, dynamicpb.NewMessage(p.Request)); errors.Is(err, errKeyField) {
+		return fmt.Errorf("%s: %w", p.Method, err)
+	}
+	return nil
 }
 
 // checkStore tries a read and a write, as well as any check of the store's own.

@@ -1,11 +1,11 @@
 package idempotency
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
 	"slices"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -47,7 +47,7 @@ func SendKeysTo(methods ...string) ClientOption {
 	return func(c *client) {
 		for _, method := range methods {
 			if name, err := policy.FullMethod(method); err != nil {
-				c.invalid = status.Errorf(codes.Internal, "idempotency: %v", err)
+				c.invalid = err
 			} else {
 				c.policies.Configured[name] = policy.Config{Rules: new(pb.MethodRules)}
 			}
@@ -63,7 +63,10 @@ func SendKeysToAll() ClientOption {
 
 // SendKeyAs matches a server's [WithKeyEntry].
 func SendKeyAs(entry string) ClientOption {
-	return func(c *client) { c.entry = entryName(entry) }
+	return func(c *client) {
+		c.entry = entryName(entry)
+		c.invalid = cmp.Or(c.invalid, checkEntry(c.entry))
+	}
 }
 
 type keyOption struct {
@@ -103,7 +106,7 @@ type client struct {
 
 func (c *client) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if c.invalid != nil {
-		return c.invalid
+		return status.Errorf(codes.Internal, "idempotency: %v", c.invalid)
 	}
 	request := policy.Message(req)
 	p := c.policies.For(method, request)
@@ -163,7 +166,7 @@ func (c *client) chooseKey(ctx context.Context, p *policy.Policy, unfilled []pol
 		if handler := core.From(ctx); handler != nil && chosen.step != nil {
 			key.text, key.random = formatKey(handler.Step(*chosen.step)), false
 		}
-		if strings.TrimSpace(key.text) == "" {
+		if read, _ := wire.Key(c.entry, []string{key.text}); read == "" {
 			return key, wire.Cause("it is empty")
 		}
 		return key, wire.CheckKey(key.text)

@@ -69,14 +69,19 @@ func (g *Guard) declare(method string, change func(name string, config *policy.C
 
 var entryForm = regexp.MustCompile(`^[a-z0-9_.-]+$`)
 
+func checkEntry(entry string) error {
+	if !entryForm.MatchString(entry) {
+		return fmt.Errorf("%q is not a metadata name", entry)
+	}
+	return nil
+}
+
 // WithKeyEntry changes the key's metadata entry from "idempotency-key", the
 // name that HTTP APIs use. Clients match it with [SendKeyAs].
 func WithKeyEntry(entry string) Option {
 	return func(g *Guard) error {
-		if g.core.KeyEntry = entryName(entry); !entryForm.MatchString(g.core.KeyEntry) {
-			return fmt.Errorf("%q is not a metadata name", entry)
-		}
-		return nil
+		g.core.KeyEntry = entryName(entry)
+		return checkEntry(g.core.KeyEntry)
 	}
 }
 

@@ -99,7 +99,7 @@ func (c *Claim) renew() {
 	}
 
 	sent, pause := time.Now(), w.terms.Lease/renewalsPerLease
-	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL}
+	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL, renews: true}
 	owned, err := renewed.apply(w.engine.storeContext(sent), w.engine.store)
 	if err != nil {
 		c.report(RenewalFailed, err)

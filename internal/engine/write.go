@@ -29,6 +29,7 @@ type write struct {
 	ttl      time.Duration
 	restores bool // value is what the claim replaced
 	finishes bool // value is an outcome
+	renews   bool // value is the claim again
 	strict   bool // nothing but the claim itself may be replaced
 }
 
@@ -110,10 +111,11 @@ func (w write) apply(ctx context.Context, s store.Store) (owned bool, err error)
 		if w.strict && (old == nil || bytes.Equal(old, c.prior.Value)) {
 			return false, nil
 		}
-		if !c.owns(old) {
-			c.work.mu.Lock()
-			defer c.work.mu.Unlock()
-			return !w.strict && bytes.Equal(old, c.staged), nil
+		c.work.mu.Lock()
+		staged, retired := c.staged, c.retired
+		c.work.mu.Unlock()
+		if !c.owns(old) || w.renews && retired {
+			return !w.strict && staged != nil && bytes.Equal(old, staged), nil
 		}
 	}
 	return false, errContended

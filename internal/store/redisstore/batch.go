@@ -97,6 +97,10 @@ func (b batch) writes() bool {
 	return slices.ContainsFunc(b, func(op *operation) bool { return op.value != nil })
 }
 
+func (b batch) resends() bool {
+	return slices.ContainsFunc(b, func(op *operation) bool { return op.resent })
+}
+
 // deadline is that of the newest caller, who is the last to give up.
 func (b batch) deadline() time.Time {
 	if deadline := b[len(b)-1].deadline; !deadline.IsZero() {

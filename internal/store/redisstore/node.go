@@ -86,7 +86,7 @@ func (n *node) probe(ctx context.Context) error {
 // send makes one round trip and sets the result of each operation in b.
 func (n *node) send(ctx context.Context, b batch) {
 	// The keys of one script must share a cluster slot.
-	scripts := b.scripts(ctx, n.cluster != nil, n.hasScript.Load() && !n.roams())
+	scripts := b.scripts(ctx, n.cluster != nil, n.hasScript.Load() && !n.roams() && !b.resends())
 	commands := make([]redis.Cmder, len(scripts), len(scripts)+1)
 	for i, s := range scripts {
 		if commands[i] = s.cmd; !n.roams() {

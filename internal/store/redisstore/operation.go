@@ -12,6 +12,7 @@ type request struct {
 	key        string
 	old, value argument
 	millis     int64
+	resent     bool // it goes with the script's text, which no flush can remove
 }
 
 // argument lets go-redis send bytes through a pointer, which allocates nothing.

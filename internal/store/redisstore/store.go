@@ -110,6 +110,7 @@ func (s *Store) do(ctx context.Context, req request) result {
 		if resends++; resends > maxResends || !r.resend {
 			break
 		}
+		req.resent = true
 	}
 	if !inDoubt && req.value != nil {
 		return result{err: fmt.Errorf("redis: %w: %w", store.ErrNotApplied, r.err)}
