@@ -151,7 +151,7 @@ func TestClientRefusesBadInputBeforeSending(t *testing.T) {
 		s.conn = s.dial(intercepted(idempotency.SendKeysTo("CreateOrder"))...)
 		s.call(keyless(t), guardedMethod, book()).failed(codes.Internal).saying("CreateOrder")
 		s.conn = s.dial(intercepted(idempotency.SendKeyAs("my key"))...)
-		s.call(keyless(t), guardedMethod, book()).failed(codes.Internal).saying("my key")
+		s.call(keyless(t), plainMethod, book()).failed(codes.Internal).saying("my key")
 		equal(t, "attempts", tap.pattern(), "")
 	})
 }

@@ -85,7 +85,7 @@ func TestRedisThatTakesNoWritesStartsNoRun(t *testing.T) {
 	t.Parallel()
 	for name, tc := range map[string]struct{ setting, refusing, normal string }{
 		"out of memory": {"maxmemory", "1", "0"},
-		"read-only":     {"min-replicas-to-write", "1", "0"},
+		"no replica":    {"min-replicas-to-write", "1", "0"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
