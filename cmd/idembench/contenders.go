@@ -26,6 +26,7 @@ type contender struct {
 	name     string
 	guards   bool // it refuses or replays a duplicate
 	inRedis  bool // it leaves one Redis key for each first call
+	locks    int  // and one for each of this many resources
 	profiled bool // -cpuprofile covers it
 	open     func(s *scope, d *deployment, callers int) grpc.UnaryServerInterceptor
 }
@@ -71,13 +72,20 @@ func library(opts ...idempotency.Option) contender {
 	return contender{
 		name: libraryName, guards: true, inRedis: true, profiled: true,
 		open: func(s *scope, d *deployment, _ int) grpc.UnaryServerInterceptor {
-			store := idempotency.NewRedisStore(d.client(s, defaultPool))
-			guard, err := idempotency.New(store, idempotency.ScopeFromMetadata(userHeader), opts...)
-			s.check(err)
-			s.Cleanup(func() { s.check(guard.Close()) })
-			return guard.UnaryServerInterceptor()
+			return openGuard(s, redisStore(s, d), opts...).UnaryServerInterceptor()
 		},
 	}
+}
+
+func redisStore(s *scope, d *deployment) idempotency.Store {
+	return idempotency.NewRedisStore(d.client(s, defaultPool))
+}
+
+func openGuard(s *scope, store idempotency.Store, opts ...idempotency.Option) *idempotency.Guard {
+	guard, err := idempotency.New(store, idempotency.ScopeFromMetadata(userHeader), opts...)
+	s.check(err)
+	s.Cleanup(func() { s.check(guard.Close()) })
+	return guard
 }
 
 func incoming(ctx context.Context, header string) string {

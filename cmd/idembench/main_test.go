@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/idempotency/idempotency/internal/testenv/testpostgres"
 	"github.com/idempotency/idempotency/internal/testenv/testredis"
 )
 
@@ -24,15 +25,17 @@ func brief(t *testing.T, rows string) config {
 
 // The rows left out differ from these only in load or in servers that are slow to start.
 func TestRowsVerifyAndReport(t *testing.T) {
-	cfg := brief(t, "^(first-1|replay-64|grpc-64|early-1|bytes.*|unguarded)$")
+	cfg := brief(t, "^(first-1|replay-64|grpc-64|early-1|metrics-64|features-1|bytes.*|unguarded)$")
+	testpostgres.Start(t) // likewise
 	var out strings.Builder
 	if err := run(t.Context(), cfg, &out); err != nil {
 		t.Fatal(err)
 	}
-	_, targets, _ := strings.Cut(out.String(), "### Targets")
+	tables, targets, _ := strings.Cut(out.String(), "### Targets")
 	for _, r := range rows {
-		if got, want := strings.Contains(targets, "| "+r.title+" |"), cfg.rows.MatchString(r.name); got != want {
-			t.Errorf("row %s reported = %v, want %v", r.name, got, want)
+		listed, judged := strings.Contains(tables, "`"+r.name+"`"), strings.Contains(targets, "| "+r.title+" |")
+		if want := cfg.rows.MatchString(r.name); listed != want || judged != (want && r.targets != nil) {
+			t.Errorf("row %s listed = %v and judged = %v, want %v", r.name, listed, judged, want)
 		}
 	}
 }

@@ -89,6 +89,19 @@ var rows = []row{
 		targets: []target{speedAtLeast(1)},
 	},
 	{
+		name: "metrics-64", title: "First calls with OpenTelemetry metrics, 64 callers", callers: 64,
+		contenders: []contender{library(), withMetrics},
+		targets:    []target{keepsSpeed(withMetrics, 0.9)},
+	},
+	{
+		name: "features-64", title: "Other guards and stores, first calls, 64 callers", callers: 64,
+		contenders: []contender{library(), withToken, locking("own lock", cartCount), locking("one lock for all", 1), inMemory, onPostgres},
+	},
+	{
+		name: "features-1", title: "Other guards and stores, first calls, one caller", callers: 1,
+		contenders: []contender{library(), withToken, locking("own lock", 1), inMemory, onPostgres},
+	},
+	{
 		name: "bytes", title: "Record size", callers: 64,
 		work: fill, contenders: []contender{bareSetNX, baseline, library()},
 		targets: []target{atMost(redisBytes, 320)},

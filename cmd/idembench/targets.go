@@ -20,6 +20,14 @@ func speedAtLeast(ratio float64) target {
 	}
 }
 
+// keepsSpeed compares a variant of the library with its defaults.
+func keepsSpeed(variant contender, ratio float64) target {
+	return func(r result) verdict {
+		got := r.median(variant.name, speed) / r.median(libraryName, speed)
+		return verdict{speed.name + " against the defaults", fmt.Sprintf("%.2fx", got), fmt.Sprintf("≥ %gx", ratio), got >= ratio}
+	}
+}
+
 func ratioAtMost(m metric, ratio float64) target {
 	return func(r result) verdict {
 		what, got := againstBaseline(r, m)

@@ -136,7 +136,7 @@ func (t *trial) verify(s *scope, calls int) float64 {
 		t.each(s, (*caller).repeatLast)
 	}
 	if guarded && t.inRedis {
-		wantRecords = wantRuns
+		wantRecords = wantRuns + t.locks
 	}
 	records, bytes := t.deployment.flush(s)
 	if runs := int(t.service.runs.Load()); runs != wantRuns || records != wantRecords {

@@ -100,6 +100,58 @@ func (x *OrderRequest) GetAddress() string {
 	return ""
 }
 
+type LockingRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Account       uint32                 `protobuf:"varint,1,opt,name=account,proto3" json:"account,omitempty"`
+	Order         *OrderRequest          `protobuf:"bytes,2,opt,name=order,proto3" json:"order,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LockingRequest) Reset() {
+	*x = LockingRequest{}
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LockingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LockingRequest) ProtoMessage() {}
+
+func (x *LockingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LockingRequest.ProtoReflect.Descriptor instead.
+func (*LockingRequest) Descriptor() ([]byte, []int) {
+	return file_testenv_benchpb_bench_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *LockingRequest) GetAccount() uint32 {
+	if x != nil {
+		return x.Account
+	}
+	return 0
+}
+
+func (x *LockingRequest) GetOrder() *OrderRequest {
+	if x != nil {
+		return x.Order
+	}
+	return nil
+}
+
 type Order struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -114,7 +166,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_testenv_benchpb_bench_proto_msgTypes[1]
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -126,7 +178,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_testenv_benchpb_bench_proto_msgTypes[1]
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -139,7 +191,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_testenv_benchpb_bench_proto_rawDescGZIP(), []int{1}
+	return file_testenv_benchpb_bench_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Order) GetId() string {
@@ -199,7 +251,7 @@ type OrderLine struct {
 
 func (x *OrderLine) Reset() {
 	*x = OrderLine{}
-	mi := &file_testenv_benchpb_bench_proto_msgTypes[2]
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -211,7 +263,7 @@ func (x *OrderLine) String() string {
 func (*OrderLine) ProtoMessage() {}
 
 func (x *OrderLine) ProtoReflect() protoreflect.Message {
-	mi := &file_testenv_benchpb_bench_proto_msgTypes[2]
+	mi := &file_testenv_benchpb_bench_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -224,7 +276,7 @@ func (x *OrderLine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrderLine.ProtoReflect.Descriptor instead.
 func (*OrderLine) Descriptor() ([]byte, []int) {
-	return file_testenv_benchpb_bench_proto_rawDescGZIP(), []int{2}
+	return file_testenv_benchpb_bench_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *OrderLine) GetId() string {
@@ -288,7 +340,10 @@ const file_testenv_benchpb_bench_proto_rawDesc = "" +
 	"\n" +
 	"product_id\x18\x03 \x01(\tR\tproductId\x12\x1a\n" +
 	"\bquantity\x18\x04 \x01(\x05R\bquantity\x12\x18\n" +
-	"\aaddress\x18\x05 \x01(\tR\aaddress\"\xe6\x01\n" +
+	"\aaddress\x18\x05 \x01(\tR\aaddress\"p\n" +
+	"\x0eLockingRequest\x12'\n" +
+	"\aaccount\x18\x01 \x01(\rB\r\xaa\xef#\t*\aaccountR\aaccount\x125\n" +
+	"\x05order\x18\x02 \x01(\v2\x1f.idempotency.bench.OrderRequestR\x05order\"\xe6\x01\n" +
 	"\x05Order\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vcustomer_id\x18\x02 \x01(\tR\n" +
@@ -308,10 +363,12 @@ const file_testenv_benchpb_bench_proto_rawDesc = "" +
 	"\vprice_cents\x18\x05 \x01(\x03R\n" +
 	"priceCents\x12\x1c\n" +
 	"\twarehouse\x18\x06 \x01(\tR\twarehouse\x127\n" +
-	"\tship_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bshipTime2\xef\x01\n" +
+	"\tship_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bshipTime2\x99\x03\n" +
 	"\x06Orders\x12H\n" +
 	"\x05Place\x12\x1f.idempotency.bench.OrderRequest\x1a\x18.idempotency.bench.Order\"\x04\xaa\xef#\x00\x12W\n" +
-	"\x12PlaceWithoutReplay\x12\x1f.idempotency.bench.OrderRequest\x1a\x18.idempotency.bench.Order\"\x06\xaa\xef#\x02@\x03\x12B\n" +
+	"\x12PlaceWithoutReplay\x12\x1f.idempotency.bench.OrderRequest\x1a\x18.idempotency.bench.Order\"\x06\xaa\xef#\x02@\x03\x12T\n" +
+	"\x0ePlaceWithToken\x12\x1f.idempotency.bench.OrderRequest\x1a\x18.idempotency.bench.Order\"\a\xaa\xef#\x03\x80\x01\x01\x12R\n" +
+	"\rPlaceWithLock\x12!.idempotency.bench.LockingRequest\x1a\x18.idempotency.bench.Order\"\x04\xaa\xef#\x00\x12B\n" +
 	"\x05Quote\x12\x1f.idempotency.bench.OrderRequest\x1a\x18.idempotency.bench.OrderB?Z=github.com/idempotency/idempotency/internal/testenv/benchpbb\x06proto3"
 
 var (
@@ -326,28 +383,34 @@ func file_testenv_benchpb_bench_proto_rawDescGZIP() []byte {
 	return file_testenv_benchpb_bench_proto_rawDescData
 }
 
-var file_testenv_benchpb_bench_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_testenv_benchpb_bench_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_testenv_benchpb_bench_proto_goTypes = []any{
 	(*OrderRequest)(nil),          // 0: idempotency.bench.OrderRequest
-	(*Order)(nil),                 // 1: idempotency.bench.Order
-	(*OrderLine)(nil),             // 2: idempotency.bench.OrderLine
-	(*timestamppb.Timestamp)(nil), // 3: google.protobuf.Timestamp
+	(*LockingRequest)(nil),        // 1: idempotency.bench.LockingRequest
+	(*Order)(nil),                 // 2: idempotency.bench.Order
+	(*OrderLine)(nil),             // 3: idempotency.bench.OrderLine
+	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
 }
 var file_testenv_benchpb_bench_proto_depIdxs = []int32{
-	3, // 0: idempotency.bench.Order.create_time:type_name -> google.protobuf.Timestamp
-	2, // 1: idempotency.bench.Order.lines:type_name -> idempotency.bench.OrderLine
-	3, // 2: idempotency.bench.OrderLine.ship_time:type_name -> google.protobuf.Timestamp
-	0, // 3: idempotency.bench.Orders.Place:input_type -> idempotency.bench.OrderRequest
-	0, // 4: idempotency.bench.Orders.PlaceWithoutReplay:input_type -> idempotency.bench.OrderRequest
-	0, // 5: idempotency.bench.Orders.Quote:input_type -> idempotency.bench.OrderRequest
-	1, // 6: idempotency.bench.Orders.Place:output_type -> idempotency.bench.Order
-	1, // 7: idempotency.bench.Orders.PlaceWithoutReplay:output_type -> idempotency.bench.Order
-	1, // 8: idempotency.bench.Orders.Quote:output_type -> idempotency.bench.Order
-	6, // [6:9] is the sub-list for method output_type
-	3, // [3:6] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	0, // 0: idempotency.bench.LockingRequest.order:type_name -> idempotency.bench.OrderRequest
+	4, // 1: idempotency.bench.Order.create_time:type_name -> google.protobuf.Timestamp
+	3, // 2: idempotency.bench.Order.lines:type_name -> idempotency.bench.OrderLine
+	4, // 3: idempotency.bench.OrderLine.ship_time:type_name -> google.protobuf.Timestamp
+	0, // 4: idempotency.bench.Orders.Place:input_type -> idempotency.bench.OrderRequest
+	0, // 5: idempotency.bench.Orders.PlaceWithoutReplay:input_type -> idempotency.bench.OrderRequest
+	0, // 6: idempotency.bench.Orders.PlaceWithToken:input_type -> idempotency.bench.OrderRequest
+	1, // 7: idempotency.bench.Orders.PlaceWithLock:input_type -> idempotency.bench.LockingRequest
+	0, // 8: idempotency.bench.Orders.Quote:input_type -> idempotency.bench.OrderRequest
+	2, // 9: idempotency.bench.Orders.Place:output_type -> idempotency.bench.Order
+	2, // 10: idempotency.bench.Orders.PlaceWithoutReplay:output_type -> idempotency.bench.Order
+	2, // 11: idempotency.bench.Orders.PlaceWithToken:output_type -> idempotency.bench.Order
+	2, // 12: idempotency.bench.Orders.PlaceWithLock:output_type -> idempotency.bench.Order
+	2, // 13: idempotency.bench.Orders.Quote:output_type -> idempotency.bench.Order
+	9, // [9:14] is the sub-list for method output_type
+	4, // [4:9] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_testenv_benchpb_bench_proto_init() }
@@ -361,7 +424,7 @@ func file_testenv_benchpb_bench_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_testenv_benchpb_bench_proto_rawDesc), len(file_testenv_benchpb_bench_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Orders_Place_FullMethodName              = "/idempotency.bench.Orders/Place"
 	Orders_PlaceWithoutReplay_FullMethodName = "/idempotency.bench.Orders/PlaceWithoutReplay"
+	Orders_PlaceWithToken_FullMethodName     = "/idempotency.bench.Orders/PlaceWithToken"
+	Orders_PlaceWithLock_FullMethodName      = "/idempotency.bench.Orders/PlaceWithLock"
 	Orders_Quote_FullMethodName              = "/idempotency.bench.Orders/Quote"
 )
 
@@ -30,6 +32,8 @@ const (
 type OrdersClient interface {
 	Place(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error)
 	PlaceWithoutReplay(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error)
+	PlaceWithToken(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error)
+	PlaceWithLock(ctx context.Context, in *LockingRequest, opts ...grpc.CallOption) (*Order, error)
 	// Not guarded, as long as its caller sends no key.
 	Quote(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error)
 }
@@ -62,6 +66,26 @@ func (c *ordersClient) PlaceWithoutReplay(ctx context.Context, in *OrderRequest,
 	return out, nil
 }
 
+func (c *ordersClient) PlaceWithToken(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Order)
+	err := c.cc.Invoke(ctx, Orders_PlaceWithToken_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *ordersClient) PlaceWithLock(ctx context.Context, in *LockingRequest, opts ...grpc.CallOption) (*Order, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Order)
+	err := c.cc.Invoke(ctx, Orders_PlaceWithLock_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *ordersClient) Quote(ctx context.Context, in *OrderRequest, opts ...grpc.CallOption) (*Order, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Order)
@@ -78,6 +102,8 @@ func (c *ordersClient) Quote(ctx context.Context, in *OrderRequest, opts ...grpc
 type OrdersServer interface {
 	Place(context.Context, *OrderRequest) (*Order, error)
 	PlaceWithoutReplay(context.Context, *OrderRequest) (*Order, error)
+	PlaceWithToken(context.Context, *OrderRequest) (*Order, error)
+	PlaceWithLock(context.Context, *LockingRequest) (*Order, error)
 	// Not guarded, as long as its caller sends no key.
 	Quote(context.Context, *OrderRequest) (*Order, error)
 	mustEmbedUnimplementedOrdersServer()
@@ -95,6 +121,12 @@ func (UnimplementedOrdersServer) Place(context.Context, *OrderRequest) (*Order, 
 }
 func (UnimplementedOrdersServer) PlaceWithoutReplay(context.Context, *OrderRequest) (*Order, error) {
 	return nil, status.Error(codes.Unimplemented, "method PlaceWithoutReplay not implemented")
+}
+func (UnimplementedOrdersServer) PlaceWithToken(context.Context, *OrderRequest) (*Order, error) {
+	return nil, status.Error(codes.Unimplemented, "method PlaceWithToken not implemented")
+}
+func (UnimplementedOrdersServer) PlaceWithLock(context.Context, *LockingRequest) (*Order, error) {
+	return nil, status.Error(codes.Unimplemented, "method PlaceWithLock not implemented")
 }
 func (UnimplementedOrdersServer) Quote(context.Context, *OrderRequest) (*Order, error) {
 	return nil, status.Error(codes.Unimplemented, "method Quote not implemented")
@@ -156,6 +188,42 @@ func _Orders_PlaceWithoutReplay_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Orders_PlaceWithToken_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OrderRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OrdersServer).PlaceWithToken(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Orders_PlaceWithToken_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OrdersServer).PlaceWithToken(ctx, req.(*OrderRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Orders_PlaceWithLock_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LockingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OrdersServer).PlaceWithLock(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Orders_PlaceWithLock_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OrdersServer).PlaceWithLock(ctx, req.(*LockingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Orders_Quote_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(OrderRequest)
 	if err := dec(in); err != nil {
@@ -188,6 +256,14 @@ var Orders_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "PlaceWithoutReplay",
 			Handler:    _Orders_PlaceWithoutReplay_Handler,
+		},
+		{
+			MethodName: "PlaceWithToken",
+			Handler:    _Orders_PlaceWithToken_Handler,
+		},
+		{
+			MethodName: "PlaceWithLock",
+			Handler:    _Orders_PlaceWithLock_Handler,
 		},
 		{
 			MethodName: "Quote",
