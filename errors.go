@@ -60,8 +60,8 @@ func Release(err error) error { return core.Mark(err, false) }
 func Keep(err error) error { return core.Mark(err, true) }
 
 var (
-	// ErrAlreadyDone, returned or wrapped by a handler, says that the work was
-	// done before, as when a unique index fires. The guard records success and
+	// ErrAlreadyDone is for a handler to return or wrap when its work was done
+	// before, as when a unique index fires. The guard records success and
 	// answers with [ReasonDuplicate].
 	ErrAlreadyDone = core.ErrAlreadyDone
 

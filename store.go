@@ -23,9 +23,8 @@ type Store = store.Store
 // remaining TTL and, from Get, the store's clock as Now.
 type Entry = store.Entry
 
-// ErrNotApplied, wrapped in the error of a [Store]'s Swap, promises that the
-// write never takes effect. After any other error the guard cleans up in the
-// background.
+// ErrNotApplied is for a [Store]'s Swap to wrap when its write will never take
+// effect. After any other error the guard cleans up in the background.
 var ErrNotApplied = store.ErrNotApplied
 
 // NewRedisStore returns a store on Redis 6.2 or later, or Valkey. client may be
