@@ -1,0 +1,73 @@
+package torture
+
+import (
+	"context"
+	"time"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/record"
+)
+
+// defect is a deliberate flaw in the servers, for the checker to find.
+type defect string
+
+const (
+	noDefect defect = ""
+	// A swap reads, then writes whatever is there by then.
+	swapNotAtomic defect = "swap is not atomic"
+	// A crash reads as a new key, as it does when a claim is a plain lock.
+	claimEndsWithLease defect = "claim ends with its lease"
+	// Whatever holds a name reads as a success, as it does with a bare SET NX.
+	claimReadsAsSuccess defect = "claim reads as success"
+	// Outcomes are acknowledged and not written.
+	outcomesLost defect = "outcomes are lost"
+	// Sealing keeps any store from mixing up answers, so this flaw is the scope's.
+	callersShareScope defect = "callers share a scope"
+)
+
+func (d defect) scope() idempotency.ScopeFunc {
+	if d == callersShareScope {
+		return idempotency.GlobalScope()
+	}
+	return idempotency.ScopeFromMetadata(callerEntry)
+}
+
+func (d defect) store(sound idempotency.Store) idempotency.Store {
+	if d == noDefect {
+		return sound
+	}
+	return brokenStore{sound, d}
+}
+
+type brokenStore struct {
+	idempotency.Store
+	defect defect
+}
+
+func (s brokenStore) Swap(ctx context.Context, name string, old, value []byte, ttl time.Duration) (idempotency.Entry, bool, error) {
+	if next, _ := record.Decode(value); s.defect == outcomesLost && next.Finished() {
+		return idempotency.Entry{}, true, nil
+	}
+	if s.defect == swapNotAtomic && old == nil {
+		if before, err := s.Get(ctx, name); err == nil && before.Value == nil {
+			return s.overwrite(ctx, name, value, ttl)
+		}
+	}
+	current, swapped, err := s.Store.Swap(ctx, name, old, value, ttl)
+	if held, _ := record.Decode(current.Value); !swapped && old == nil && held.State == record.Claimed {
+		switch {
+		case s.defect == claimEndsWithLease && !held.Live(current.TTL):
+			return s.overwrite(ctx, name, value, ttl)
+		case s.defect == claimReadsAsSuccess:
+			current.Value = (&record.Record{State: record.Succeeded, Fingerprint: held.Fingerprint}).Encode()
+		}
+	}
+	return current, swapped, err
+}
+
+func (s brokenStore) overwrite(ctx context.Context, name string, value []byte, ttl time.Duration) (current idempotency.Entry, swapped bool, err error) {
+	for !swapped && err == nil {
+		current, swapped, err = s.Store.Swap(ctx, name, current.Value, value, ttl)
+	}
+	return current, swapped, err
+}

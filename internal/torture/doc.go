@@ -1,0 +1,4 @@
+// Package torture holds one test: three server processes and a real Redis
+// under seeded faults, with a checker that holds what the callers were told
+// against what the handlers did.
+package torture

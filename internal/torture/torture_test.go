@@ -1,0 +1,104 @@
+package torture
+
+import (
+	"flag"
+	"log"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+)
+
+var (
+	seed       = flag.Uint64("seed", 1, "decides the faults and the clients' choices")
+	callCount  = flag.Int("calls", 6000, "the least number of calls, not counting those that check liveness")
+	faultCount = flag.Int("faults", 2*len(allFaults), "the number of faults")
+)
+
+const faultsPerRound = 3
+
+func TestMain(m *testing.M) {
+	if config := os.Getenv(serverVariable); config != "" {
+		log.Fatal(serve(config))
+	}
+	goleak.VerifyTestMain(m)
+}
+
+func startWorkload(t *testing.T, flaw defect, patience time.Duration) *workload {
+	return &workload{rig: startRig(t, flaw), random: rand.New(rand.NewPCG(*seed, 0)), patience: patience}
+}
+
+func (w *workload) history() history {
+	entries, err := w.rig.ledger.entries()
+	if err != nil {
+		w.rig.t.Fatal(err)
+	}
+	return history{entries, w.calls, w.stuck}
+}
+
+func TestTorture(t *testing.T) {
+	t.Parallel()
+	if *callCount < 1 || *faultCount < 1 {
+		t.Fatal("-calls and -faults must be positive")
+	}
+	w := startWorkload(t, noDefect, time.Minute)
+	rounds := slices.Collect(slices.Chunk(deal(*faultCount, w.random), faultsPerRound))
+	for _, faults := range rounds {
+		if w.round(*callCount/len(rounds)+1, faults); len(w.stuck) > 0 {
+			t.Error("stopping early, since some keys are stuck")
+			break
+		}
+	}
+
+	h := w.history()
+	answers := map[answer]int{}
+	for _, c := range h.calls {
+		answers[c.answer]++
+	}
+	t.Logf("seed %d: %d faults, %d calls on %d keys, and %d more calls to check liveness",
+		*seed, *faultCount, w.loadCalls, w.ops.Load(), len(h.calls)-w.loadCalls)
+	t.Logf("answers: %v", answers)
+	findings := h.check()
+	for _, kind := range violations {
+		t.Logf("%d %s", len(findings[kind]), kind)
+		for _, finding := range findings[kind][:min(5, len(findings[kind]))] {
+			t.Error(finding)
+		}
+	}
+	for _, a := range []answer{response, duplicate, releasedError, keptError, noAnswer} {
+		if answers[a] == 0 {
+			t.Errorf("no call got %q, so the run proves too little", a)
+		}
+	}
+}
+
+func TestCheckerCatchesDefects(t *testing.T) {
+	t.Parallel()
+	for _, test := range []struct {
+		flaw   defect
+		faults []fault
+		want   violation
+	}{
+		{swapNotAtomic, nil, doubleRun},
+		{claimEndsWithLease, []fault{killServer}, doubleRun},
+		{claimReadsAsSuccess, nil, falseDuplicate},
+		{outcomesLost, nil, neverAnswered},
+		{callersShareScope, nil, wrongCaller},
+	} {
+		t.Run(string(test.flaw), func(t *testing.T) {
+			t.Parallel()
+			w := startWorkload(t, test.flaw, 2*lease)
+			for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
+				w.round(600, test.faults)
+				if found := w.history().check()[test.want]; len(found) > 0 {
+					t.Logf("%d %s in %d calls", len(found), test.want, len(w.calls))
+					return
+				}
+			}
+			t.Errorf("found no %s in %d calls", test.want, len(w.calls))
+		})
+	}
+}
