@@ -1,0 +1,134 @@
+package redisstore_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/faulttest"
+	"github.com/idempotency/idempotency/internal/store/redisstore"
+	"github.com/idempotency/idempotency/internal/testenv/faultproxy"
+	"github.com/idempotency/idempotency/internal/testenv/testredis"
+)
+
+func TestStandalone(t *testing.T) {
+	t.Parallel()
+	for name, options := range map[string]redis.Options{
+		"default":          {},
+		"RESP2":            {Protocol: 2},
+		"another database": {DB: 3},
+		"one connection":   {PoolSize: 1, PoolTimeout: faulttest.Patience},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			options.Addr = testredis.Start(t).Addr
+			expectGuarded(t, idempotency.NewRedisStore(closing(t, redis.NewClient(&options))))
+		})
+	}
+}
+
+func TestTLS(t *testing.T) {
+	t.Parallel()
+	expectGuarded(t, idempotency.NewRedisStore(testredis.StartTLS(t).Client()))
+}
+
+func TestUnusableSettingsAreRefused(t *testing.T) {
+	t.Parallel()
+	server := testredis.Start(t)
+	ring := closing(t, redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"only": server.Addr}}))
+	for cause, store := range map[string]idempotency.Store{
+		"Ring":     idempotency.NewRedisStore(ring),
+		"<nil>":    idempotency.NewRedisStore(nil),
+		"non-nil":  idempotency.NewRedisStore((*redis.Client)(nil)),
+		"negative": idempotency.NewRedisStore(server.Client(), idempotency.WithReplicaAcks(-1)),
+	} {
+		if _, err := idempotency.New(store, idempotency.GlobalScope()); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("New returned %v, want an error that says %q", err, cause)
+		}
+		if _, swapped, err := store.Swap(t.Context(), key, nil, []byte("claim"), time.Hour); swapped || err == nil {
+			t.Errorf("%s: Swap returned %v, %v", cause, swapped, err)
+		}
+	}
+}
+
+// expectFreshReads fails if a read misses a write, as one from a replica that
+// has been cut off would.
+func expectFreshReads(t *testing.T, client redis.UniversalClient, prefix string) {
+	store := idempotency.NewRedisStore(client, idempotency.WithRedisPrefix(prefix))
+	expectGuarded(t, store)
+	together(20, func(name string) {
+		if _, swapped, err := store.Swap(t.Context(), name, nil, []byte("fresh"), time.Hour); !swapped {
+			t.Errorf("Swap of a new name failed: %v", err)
+		}
+		if entry, err := store.Get(t.Context(), name); string(entry.Value) != "fresh" {
+			t.Errorf("Get returned %q, %v", entry.Value, err)
+		}
+	})
+	faulttest.Await(t, "the client's own GET to show that it reads from replicas", func() bool {
+		return errors.Is(client.Get(t.Context(), prefix+"key-0").Err(), redis.Nil)
+	})
+}
+
+func TestClusterDecidesOnThePrimary(t *testing.T) {
+	t.Parallel()
+	cluster := startSteadyCluster(t, 1, 1)
+	master, replica := cluster.Nodes[0], cluster.Nodes[1]
+	// CLUSTER SLOTS leaves out a replica that has replicated nothing.
+	do(t, master.Client(), "set", "first", "write")
+	faulttest.Await(t, "the replica to be listed", func() bool {
+		return !slices.ContainsFunc(cluster.Nodes, func(node *testredis.Server) bool {
+			client := node.Client()
+			defer client.Close()
+			slots := client.ClusterSlots(t.Context()).Val()
+			return len(slots) == 0 || len(slots[0].Nodes) < 2
+		})
+	})
+	replica.CutReplication()
+	for name, options := range map[string]redis.ClusterOptions{
+		"ReadOnly":      {ReadOnly: true},
+		"RouteRandomly": {RouteRandomly: true},
+	} {
+		options.Addrs = cluster.Addrs()
+		t.Run(name, func(t *testing.T) { expectFreshReads(t, closing(t, redis.NewClusterClient(&options)), name) })
+	}
+}
+
+func TestFailoverClusterClientDecidesOnThePrimary(t *testing.T) {
+	t.Parallel()
+	group := startSteadySentinel(t, 1)
+	group.Nodes[1].CutReplication()
+	expectFreshReads(t, closing(t, redis.NewFailoverClusterClient(&redis.FailoverOptions{
+		MasterName: testredis.MasterName, SentinelAddrs: group.Addrs(), RouteRandomly: true,
+	})), redisstore.DefaultPrefix)
+}
+
+func TestClientSideCacheIsBypassed(t *testing.T) {
+	t.Parallel()
+	proxy := faultproxy.Start(t, testredis.Start(t).Addr)
+	client := closing(t, redis.NewClient(&redis.Options{Addr: proxy.Addr, ClientSideCacheConfig: &redis.ClientSideCacheConfig{}}))
+	store := idempotency.NewRedisStore(client)
+	expectGuarded(t, store)
+	read := func(ctx context.Context) (own, stores error) {
+		own = client.Get(ctx, redisstore.DefaultPrefix+key).Err()
+		_, stores = store.Get(ctx, key)
+		return own, stores
+	}
+	do(t, client, "set", redisstore.DefaultPrefix+key, "value", "ex", 3600)
+	if own, stores := read(t.Context()); own != nil || stores != nil {
+		t.Fatal(own, stores)
+	}
+
+	proxy.Silence()
+	defer proxy.Heal()
+	ctx, cancel := context.WithTimeout(t.Context(), faulttest.ShortTimeout)
+	defer cancel()
+	if own, stores := read(ctx); own != nil || stores == nil {
+		t.Errorf("with Redis silent, GET returned %v and the store %v; want only GET to be served from the cache", own, stores)
+	}
+}
