@@ -85,7 +85,7 @@ func TestClusterDecidesOnThePrimary(t *testing.T) {
 		return !slices.ContainsFunc(cluster.Nodes, func(node *testredis.Server) bool {
 			client := node.Client()
 			defer client.Close()
-			slots := client.ClusterSlots(t.Context()).Val()
+			slots := client.ClusterSlots(t.Context()).Val() //nolint:staticcheck // Redis 6.2 has nothing newer
 			return len(slots) == 0 || len(slots[0].Nodes) < 2
 		})
 	})
