@@ -39,6 +39,9 @@ type Entry struct {
 // ErrNotApplied marks a failed write that has not been applied and never will be.
 var ErrNotApplied = errors.New("write not applied")
 
+// ErrUnreplicated marks a write that the primary has, and too few replicas.
+var ErrUnreplicated = errors.New("write not replicated")
+
 // Validator is a Store that can be built with settings that cannot work.
 type Validator interface {
 	Validate() error

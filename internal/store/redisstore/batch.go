@@ -101,12 +101,17 @@ func (b batch) resends() bool {
 	return slices.ContainsFunc(b, func(op *operation) bool { return op.resent })
 }
 
-// deadline is that of the newest caller, who is the last to give up.
-func (b batch) deadline() time.Time {
-	if deadline := b[len(b)-1].deadline; !deadline.IsZero() {
-		return deadline
+// deadline is when the last of the callers gives up.
+func (b batch) deadline() (last time.Time) {
+	for _, op := range b {
+		if op.deadline.IsZero() {
+			return time.Now().Add(patience)
+		}
+		if op.deadline.After(last) {
+			last = op.deadline
+		}
 	}
-	return time.Now().Add(patience)
+	return last
 }
 
 // context lets a round trip outlast its callers a little, so that a connection

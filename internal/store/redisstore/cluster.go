@@ -82,9 +82,3 @@ func (c *cluster) loadLayout(ctx context.Context, key string) error {
 		return ctx.Err()
 	}
 }
-
-func isRedirect(err error) bool {
-	_, moved := redis.IsMovedError(err)
-	_, ask := redis.IsAskError(err)
-	return moved || ask
-}

@@ -42,6 +42,7 @@ type lane struct {
 	mu        sync.Mutex
 	queue     []*operation
 	inFlight  int           // operations
+	trips     int           // round trips under way
 	crowd     int           // the most operations recently under way at once
 	senders   int           // not counting idle ones
 	starting  bool          // a sender has been called but has not come yet
@@ -64,16 +65,12 @@ func (l *lane) do(ctx context.Context, req request) result {
 	op.request = req
 	op.deadline, _ = ctx.Deadline()
 
-	l.mu.Lock()
-	if l.senders == 0 && l.crowd <= 1 && !op.deadline.IsZero() && l.node.heedsDeadlines() {
-		l.sendAlone(ctx, op)
-		l.mu.Unlock()
-		return l.recycle(op)
+	sent, err := l.submit(ctx, op)
+	if err != nil {
+		return result{err: err}
 	}
-	queued := l.enqueue(op)
-	l.mu.Unlock()
-	if !queued {
-		return result{err: errQueueFull}
+	if sent {
+		return l.recycle(op)
 	}
 	select {
 	case <-op.done:
@@ -85,6 +82,30 @@ func (l *lane) do(ctx context.Context, req request) result {
 		}
 		return result{err: ctx.Err(), inDoubt: sent}
 	}
+}
+
+// submit queues op, or with little company sends it at once. That saves two
+// goroutine switches, which cost as much as the round trip to a nearby server.
+func (l *lane) submit(ctx context.Context, op *operation) (sent bool, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	// Callers give up in about the order they came.
+	for len(l.queue) > 0 && l.queue[0].taken.Load() {
+		l.queue[0], l.queue = nil, l.queue[1:]
+	}
+	if len(l.queue) >= maxQueue {
+		return false, errQueueFull
+	}
+	l.crowd = max(l.crowd, len(l.queue)+l.inFlight+1)
+	defer l.recruit()
+	if l.crowd > minSenders || l.senders >= minSenders || op.deadline.IsZero() || !l.node.heedsDeadlines() {
+		l.queue = append(l.queue, op)
+		return false, nil
+	}
+	l.senders++
+	defer func() { l.senders-- }()
+	l.roundTrip(1, func() { l.node.send(ctx, batch{op}) })
+	return true, nil
 }
 
 func (l *lane) recycle(op *operation) result {
@@ -122,33 +143,19 @@ func (l *lane) unlocked(wait func()) {
 	wait()
 }
 
-// sendAlone saves a lone caller two goroutine switches, which cost as much as
-// the round trip to a nearby server.
-func (l *lane) sendAlone(ctx context.Context, op *operation) {
-	l.senders++
-	l.roundTrip(1, func() { l.node.send(ctx, batch{op}) })
-	l.senders--
-	l.recruit()
-}
-
-func (l *lane) enqueue(op *operation) bool {
-	// Callers give up in about the order they came.
-	for len(l.queue) > 0 && l.queue[0].taken.Load() {
-		l.queue[0], l.queue = nil, l.queue[1:]
-	}
-	if len(l.queue) >= maxQueue {
-		return false
-	}
-	l.queue = append(l.queue, op)
-	l.crowd = max(l.crowd, len(l.queue)+l.inFlight)
-	l.recruit()
-	return true
-}
-
 // share is the size of a batch that leaves as many callers running in Go as
 // it has waiting on Redis, so that neither side idles.
 func (l *lane) share() int {
 	return min(max(minShare, (l.crowd+1)/2), maxBatchOps)
+}
+
+// enough reports whether the queue should wait for one of so many senders.
+func (l *lane) enough(senders int) bool {
+	wanted := minSenders
+	if l.crowd > minShare && len(l.queue) < l.share() {
+		wanted = 1 // a small batch out of a large crowd is wasteful
+	}
+	return senders >= max(wanted, int(l.distance/senderSpacing)) && time.Since(l.lastSend) < stallTime
 }
 
 // recruit finds a sender for the queue, if another is called for.
@@ -156,7 +163,7 @@ func (l *lane) recruit() {
 	if len(l.queue) == 0 || l.starting || l.senders >= maxSenders || l.gathering && len(l.queue) < l.share() {
 		return
 	}
-	if l.senders >= max(minSenders, int(l.distance/senderSpacing)) && time.Since(l.lastSend) < stallTime {
+	if l.enough(l.senders) {
 		return
 	}
 	l.senders++
@@ -175,7 +182,7 @@ func (l *lane) drain(b batch) batch {
 			l.probe()
 		}
 		if l.crowd > 1 && len(l.queue) < l.share() {
-			if l.gathering {
+			if l.gathering || l.enough(l.trips) {
 				return b
 			}
 			// Callers that are ready to run get to join this batch.
@@ -186,7 +193,7 @@ func (l *lane) drain(b batch) batch {
 		if len(l.queue) > 0 && !l.node.trusted.Load() {
 			continue
 		}
-		if b = l.take(b[:0], l.share()); len(b) == 0 {
+		if b = l.take(b[:0]); len(b) == 0 {
 			return b
 		}
 		l.recruit()
@@ -202,20 +209,21 @@ func (l *lane) drain(b batch) batch {
 // probe leaves operations in the queue, so that those which fail or time out
 // meanwhile are known to be unsent.
 func (l *lane) probe() {
-	ctx, cancel := batch(l.queue[len(l.queue)-1:]).context()
+	ctx, cancel := batch(l.queue).context()
 	defer cancel()
 	var err error
 	l.unlocked(func() { err = l.node.probe(ctx) })
-	for err != nil && len(l.queue) > 0 && !l.node.trusted.Load() {
-		b := l.take(nil, maxQueue)
-		b.fail(result{err: err})
-		b.deliver()
+	if err != nil && !l.node.trusted.Load() {
+		unsent := batch(l.queue)
+		l.queue = nil
+		unsent.fail(result{err: err})
+		unsent.deliver()
 	}
 }
 
-// take moves up to limit operations from the queue to b.
-func (l *lane) take(b batch, limit int) batch {
-	n := 0
+// take moves a share of the operations from the queue to b.
+func (l *lane) take(b batch) batch {
+	n, limit := 0, l.share()
 	for size := 0; n < len(l.queue) && len(b) < limit && size < maxBatchBytes; n++ {
 		if op := l.queue[n]; !op.taken.Swap(true) {
 			b = append(b, op)
@@ -230,8 +238,9 @@ func (l *lane) roundTrip(ops int, send func()) {
 	start := time.Now()
 	l.lastSend = start
 	l.inFlight += ops
+	l.trips++
+	defer func() { l.inFlight, l.trips = l.inFlight-ops, l.trips-1 }()
 	l.unlocked(send)
-	l.inFlight -= ops
 	l.crowd -= (l.crowd + 30) / 32 // down to one
 	// The estimate drops at once and rises slowly, so load does not read as distance.
 	if took := time.Since(start); l.distance == 0 {

@@ -5,15 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/internal/store"
 )
 
-// maxAckWait bounds WAIT, which holds up the reads in its batch too.
-const maxAckWait = 5 * time.Second
+const (
+	// maxAckWait bounds WAIT, which holds up the reads in its batch too.
+	maxAckWait    = 5 * time.Second
+	trialInterval = 250 * time.Millisecond
+)
 
 // node sends batches to one primary.
 type node struct {
@@ -27,6 +33,11 @@ type node struct {
 	trusted   atomic.Bool
 	checked   atomic.Bool // for eviction
 	hasScript atomic.Bool
+	// whole is set for a server known to hold every key. The keys of one script
+	// must share a cluster slot, and a proxy may route by the first alone.
+	whole atomic.Bool
+	// nextTrial is set while replicas are missing: when to risk another add.
+	nextTrial atomic.Pointer[time.Time]
 }
 
 func newNode(client *redis.Client, cluster *redis.ClusterClient, config Config) *node {
@@ -67,12 +78,14 @@ func (n *node) probe(ctx context.Context) error {
 	var err error
 	switch {
 	case n.roams():
-	case n.checked.Load() || n.config.AllowEviction:
+	case n.checked.Load():
 		if err = n.sender().Process(ctx, sendOnce{redis.NewCmd(ctx, "ping")}); isReply(err) {
 			err = nil
 		}
 	default:
-		err = checkEviction(ctx, n.sender())
+		var told bool
+		told, err = checkEviction(ctx, n.sender(), n.config)
+		n.whole.Store(told && n.cluster == nil)
 	}
 	if err != nil {
 		n.reloadLayout()
@@ -85,8 +98,7 @@ func (n *node) probe(ctx context.Context) error {
 
 // send makes one round trip and sets the result of each operation in b.
 func (n *node) send(ctx context.Context, b batch) {
-	// The keys of one script must share a cluster slot.
-	scripts := b.scripts(ctx, n.cluster != nil, n.hasScript.Load() && !n.roams() && !b.resends())
+	scripts := b.scripts(ctx, !n.whole.Load(), n.hasScript.Load() && !n.roams() && !b.resends())
 	commands := make([]redis.Cmder, len(scripts), len(scripts)+1)
 	for i, s := range scripts {
 		if commands[i] = s.cmd; !n.roams() {
@@ -131,9 +143,12 @@ func (n *node) diagnose(err error) result {
 	case redis.HasErrorPrefix(err, "NOSCRIPT"):
 		n.hasScript.Store(false)
 		return result{err: err, resend: true}
+	case isReply(err) && strings.Contains(err.Error(), "CROSSSLOT"):
+		n.whole.Store(false)
+		return result{err: err, resend: true}
 	case isReply(err):
 		n.reloadLayout()
-		return result{err: err, resend: redis.IsReadOnlyError(err)}
+		return result{err: err, inDoubt: !isRefusal(err), resend: redis.IsReadOnlyError(err)}
 	}
 	n.suspect()
 	unsent := errors.As(err, &dial) && dial.Op == "dial"
@@ -144,11 +159,14 @@ func (n *node) diagnose(err error) result {
 func (n *node) requireAcks(b batch, acks *redis.Cmd) {
 	count, err := acks.Int()
 	if err == nil && count >= n.config.ReplicaAcks {
+		n.nextTrial.Store(nil)
 		return
 	}
 	if err == nil {
-		err = fmt.Errorf("%d of %d replicas acknowledged the write", count, n.config.ReplicaAcks)
+		err = fmt.Errorf("%d of %d replicas acknowledged it", count, n.config.ReplicaAcks)
 	}
+	err = fmt.Errorf("%w: %w", store.ErrUnreplicated, err)
+	n.nextTrial.CompareAndSwap(nil, new(time.Now().Add(trialInterval)))
 	for _, op := range b {
 		if op.swapped {
 			op.result = result{err: err, inDoubt: true}
@@ -156,10 +174,12 @@ func (n *node) requireAcks(b batch, acks *redis.Cmd) {
 	}
 }
 
-// isReply reports whether err is the server's own answer.
-func isReply(err error) bool {
-	var reply redis.Error
-	return errors.As(err, &reply)
+// refusesAdds is true while replicas are missing, but for an occasional trial.
+// Each add that fails its WAIT must be cleaned up, and a flood of those would
+// use up the guard's room for pending writes, which all nodes share.
+func (n *node) refusesAdds() bool {
+	next := n.nextTrial.Load()
+	return next != nil && (time.Now().Before(*next) || !n.nextTrial.CompareAndSwap(next, new(time.Now().Add(trialInterval))))
 }
 
 // sendOnce turns off go-redis's resends for a command and its pipeline.

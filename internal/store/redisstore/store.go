@@ -3,6 +3,7 @@
 package redisstore
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -92,7 +93,7 @@ func (s *Store) do(ctx context.Context, req request) result {
 			r.err = err
 			break
 		}
-		if r = l.do(ctx, req); r.err == nil {
+		if r = send(ctx, l, req); r.err == nil {
 			return r
 		}
 		inDoubt = inDoubt || r.inDoubt
@@ -118,6 +119,21 @@ func (s *Store) do(ctx context.Context, req request) result {
 	return result{err: fmt.Errorf("redis: %w", r.err)}
 }
 
+// send turns an add that the node would refuse into a read, which still
+// answers a duplicate.
+func send(ctx context.Context, l *lane, req request) result {
+	if req.old != nil || req.value == nil || !l.node.refusesAdds() {
+		return l.do(ctx, req)
+	}
+	r := l.do(ctx, request{key: req.key, resent: req.resent})
+	if r.err == nil && (r.entry.Value == nil || bytes.Equal(r.entry.Value, req.value)) {
+		return result{err: errNoReplicas, inDoubt: r.entry.Value != nil}
+	}
+	return result{entry: r.entry, err: r.err, resend: r.resend}
+}
+
+var errNoReplicas = errors.New("too few replicas are acknowledging writes")
+
 func (s *Store) route(ctx context.Context, key string, redirected bool) (*lane, error) {
 	switch {
 	case s.single != nil:
@@ -131,10 +147,8 @@ func (s *Store) route(ctx context.Context, key string, redirected bool) (*lane, 
 // Check implements store.Checker.
 func (s *Store) Check(ctx context.Context) error {
 	return s.EachPrimary(ctx, func(ctx context.Context, client *redis.Client) error {
-		if s.AllowEviction {
-			return client.Ping(ctx).Err()
-		}
-		return checkEviction(ctx, client)
+		_, err := checkEviction(ctx, client, s.Config)
+		return err
 	})
 }
 
