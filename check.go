@@ -18,8 +18,9 @@ import (
 // different message types, settings for a method that server does not have, and
 // a store that is unfit or out of reach. Call it once the services are registered.
 //
-// It also sorts the server's methods into those that a rule guards or locks,
-// and the rest. A call to one of the rest may still be guarded by carrying a key.
+// It also sorts the server's methods into those that a rule guards and the
+// rest, which are guarded only when a call carries a key. It cannot see whether
+// the interceptor is installed.
 func (g *Guard) Check(ctx context.Context, server *grpc.Server) (guarded, unguarded []string, err error) {
 	var policies []*policy.Policy
 	var faults []error

@@ -35,13 +35,13 @@ func TestCheckListsMethods(t *testing.T) {
 	bubble(t, func(t *testing.T) {
 		guarded, unguarded, err := check(t, idempotency.NewMemoryStore(), registerShop)
 		equal(t, "error", err, nil)
-		prints(t, guarded, fmt.Sprint([]string{compositeMethod, customMethod, digestMethod, generatedMethod, guardedMethod, keyedMethod, lockedMethod, tokenMethod}))
-		prints(t, unguarded, fmt.Sprint([]string{disabledMethod, plainMethod, readMethod}))
+		prints(t, guarded, fmt.Sprint([]string{compositeMethod, customMethod, digestMethod, generatedMethod, guardedMethod, keyedMethod, tokenMethod}))
+		prints(t, unguarded, fmt.Sprint([]string{disabledMethod, lockedMethod, plainMethod, readMethod}))
 
 		// One prefix may serve methods of the same types.
 		_, unguarded, err = check(t, idempotency.NewMemoryStore(), registerShop, withRules(plainMethod, `prefix: "custom"`), withRules(keyedMethod, "disabled: true"))
 		equal(t, "error", err, nil)
-		prints(t, unguarded, fmt.Sprint([]string{disabledMethod, keyedMethod, readMethod}))
+		prints(t, unguarded, fmt.Sprint([]string{disabledMethod, keyedMethod, lockedMethod, readMethod}))
 	})
 }
 

@@ -64,8 +64,8 @@ func SendKeysToAll() ClientOption {
 // SendKeyAs matches a server's [WithKeyEntry].
 func SendKeyAs(entry string) ClientOption {
 	return func(c *client) {
-		c.entry = entryName(entry)
-		c.invalid = cmp.Or(c.invalid, checkEntry(c.entry))
+		c.entry = wire.EntryName(entry)
+		c.invalid = cmp.Or(c.invalid, wire.CheckEntry(c.entry))
 	}
 }
 

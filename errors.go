@@ -62,7 +62,8 @@ func Keep(err error) error { return core.Mark(err, true) }
 var (
 	// ErrAlreadyDone is for a handler to return or wrap when its work was done
 	// before, as when a unique index fires. The guard records success and
-	// answers with [ReasonDuplicate].
+	// answers with [ReasonDuplicate]. Joined with another error, by errors.Join
+	// or a second %w, it does not count.
 	ErrAlreadyDone = core.ErrAlreadyDone
 
 	// ErrLeaseLost is the [context.Cause] of a handler's context when its key

@@ -215,3 +215,28 @@ func TestDroppedDownstreamConnectionDoesNotChargeTwice(t *testing.T) {
 		bank.wantRuns(1)
 	})
 }
+
+func TestJoinedErrorsSpeakOnlyTogether(t *testing.T) {
+	plain, turnedDown := errors.New("the connection dropped"), status.Error(codes.NotFound, "no hold to cancel")
+	for name, test := range map[string]struct {
+		err    error
+		reason idempotency.Reason
+		runs   int64
+	}{
+		"one of two turned down":  {errors.Join(plain, turnedDown), "", 1},
+		"both turned down":        {errors.Join(turnedDown, idempotency.Release(plain)), "", 2},
+		"one of two released":     {errors.Join(idempotency.Release(plain), plain), "", 1},
+		"one of two kept":         {errors.Join(turnedDown, idempotency.Keep(turnedDown)), "", 1},
+		"released as a whole":     {idempotency.Release(errors.Join(plain, plain)), "", 2},
+		"one of two already done": {errors.Join(idempotency.ErrAlreadyDone, plain), idempotency.ReasonOutcomeUnknown, 1},
+		"both already done":       {errors.Join(idempotency.ErrAlreadyDone, idempotency.ErrAlreadyDone), idempotency.ReasonDuplicate, 1},
+	} {
+		subtest(t, name, func(t *testing.T) {
+			s := serve(t, setup{handler: failing(test.err)})
+			for range 2 {
+				equal(t, "reason", idempotency.ReasonOf(s.send("k").err), test.reason)
+			}
+			s.wantRuns(test.runs)
+		})
+	}
+}

@@ -62,7 +62,8 @@ func (g *Guard) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	request := policy.Message(req)
 	p := g.core.Policies.For(info.FullMethod, request)
-	if p.Never || !p.Declared && len(p.Locks) == 0 && !g.carriesKey(ctx, request) {
+	keyed := !p.Never && (p.Declared || g.carriesKey(ctx, request))
+	if !keyed && len(p.Locks) == 0 {
 		return handler(ctx, req)
 	}
 
@@ -78,8 +79,14 @@ func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerIn
 		response, err := handler(ctx, req)
 		return response, core.Unguarded(p, err)
 	}
-	if err := g.identify(ctx, call, request); err != nil {
-		return nil, err
+	var err error
+	if call.Resources, err = p.Resources(request); err != nil {
+		return nil, call.Refuse(invalidRequest(err))
+	}
+	if keyed {
+		if err := g.identify(ctx, call, request); err != nil {
+			return nil, err
+		}
 	}
 
 	defer advise(ctx, call)
@@ -93,15 +100,9 @@ func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerIn
 	return call.Run(handler, req)
 }
 
-// identify finds the call's record and the resources that it locks.
+// identify finds the call's record, unless it is to run without one.
 func (g *Guard) identify(ctx context.Context, call *core.Call, request proto.Message) (err error) {
 	p := call.Policy
-	if call.Resources, err = p.Resources(request); err != nil {
-		return call.Refuse(invalidRequest(err))
-	}
-	if !p.Declared && !g.carriesKey(ctx, request) {
-		return nil // it only locks
-	}
 	switch call.Key, err = g.findKey(ctx, call, request); {
 	case errors.Is(err, errKeyField):
 		return call.Misconfigured(err)

@@ -27,7 +27,7 @@ type ScopeFunc func(ctx context.Context) (string, error)
 // ScopeFromMetadata reads the caller from a metadata entry. Only a trusted
 // proxy may set that entry: a client who can is able to read others' responses.
 func ScopeFromMetadata(entry string) ScopeFunc {
-	entry = entryName(entry)
+	entry = wire.EntryName(entry)
 	missing := wire.Cause(fmt.Sprintf("the metadata entry %q is missing", entry))
 	return func(ctx context.Context) (string, error) {
 		scope, err := wire.Single(entry, metadata.ValueFromIncomingContext(ctx, entry), strings.TrimSpace)
@@ -81,7 +81,7 @@ type KeyFunc func(ctx context.Context, request proto.Message) (string, error)
 // KeyFromMetadata reads the key from a metadata entry, which the handler then
 // does not see.
 func KeyFromMetadata(entry string) KeyFunc {
-	entry = entryName(entry)
+	entry = wire.EntryName(entry)
 	return func(ctx context.Context, _ proto.Message) (string, error) {
 		if read, ok := ctx.Value(entriesRead{}).(*[]string); ok {
 			*read = append(*read, entry)
@@ -128,8 +128,6 @@ func FirstKey(funcs ...KeyFunc) KeyFunc {
 		return "", noField
 	}
 }
-
-func entryName(entry string) string { return strings.ToLower(strings.TrimSpace(entry)) }
 
 func metadataKey(ctx context.Context, entry string) (string, error) {
 	return wire.Key(entry, metadata.ValueFromIncomingContext(ctx, entry))

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"regexp"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -67,21 +66,12 @@ func (g *Guard) declare(method string, change func(name string, config *policy.C
 	return nil
 }
 
-var entryForm = regexp.MustCompile(`^[a-z0-9_.-]+$`)
-
-func checkEntry(entry string) error {
-	if !entryForm.MatchString(entry) {
-		return fmt.Errorf("%q is not a metadata name", entry)
-	}
-	return nil
-}
-
 // WithKeyEntry changes the key's metadata entry from "idempotency-key", the
 // name that HTTP APIs use. Clients match it with [SendKeyAs].
 func WithKeyEntry(entry string) Option {
 	return func(g *Guard) error {
-		g.core.KeyEntry = entryName(entry)
-		return checkEntry(g.core.KeyEntry)
+		g.core.KeyEntry = wire.EntryName(entry)
+		return wire.CheckEntry(g.core.KeyEntry)
 	}
 }
 
@@ -133,8 +123,9 @@ type Event struct {
 	// Method is the full method name, or a job's name.
 	Method string
 	// Outcome is one of a few fixed labels. If the handler ran: succeeded,
-	// already_done, released, kept, locked (it had locks but no key) or
-	// unguarded. If not: replayed, failure_replayed, caller_left, misconfigured,
+	// already_done, released, kept, locked (it had locks but no key), unguarded
+	// or store_skipped (unguarded because the store was down).
+	// If not: replayed, failure_replayed, caller_left, misconfigured,
 	// or a [Reason] in lower case. In the background: renewal_failed,
 	// lease_lost, write_delayed, write_landed or write_dropped.
 	Outcome string

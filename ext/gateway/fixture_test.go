@@ -142,8 +142,8 @@ func (s *site) must(err error) {
 
 // answer is what a client can tell from the status and headers alone.
 type answer struct {
-	status                       int
-	reason, retryAfter, replayed string
+	status                             int
+	reason, retryAfter, replayed, kept string
 }
 
 var ok = answer{status: http.StatusOK}
@@ -168,7 +168,7 @@ func (s *site) post(want answer, user, path, item string, headers ...string) str
 	defer response.Body.Close()
 	body, _ := io.ReadAll(response.Body)
 	h := response.Header
-	if got := (answer{response.StatusCode, h.Get("Idempotency-Reason"), h.Get("Retry-After"), h.Get("Idempotency-Replayed")}); got != want {
+	if got := (answer{response.StatusCode, h.Get("Idempotency-Reason"), h.Get("Retry-After"), h.Get("Idempotency-Replayed"), h.Get("Idempotency-Kept")}); got != want {
 		s.Errorf("%s of %q as %q with %q: got %+v, want %+v; body %s", path, item, user, headers, got, want, body)
 	}
 	return string(body)

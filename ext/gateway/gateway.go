@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -25,6 +24,7 @@ const (
 	keyHeader      = "Idempotency-Key"
 	replayHeader   = "Idempotency-Replay"
 	replayedHeader = "Idempotency-Replayed"
+	keptHeader     = "Idempotency-Kept"
 	reasonHeader   = "Idempotency-Reason"
 )
 
@@ -67,12 +67,11 @@ func NewServeMux(config Config, options ...runtime.ServeMuxOption) (*runtime.Ser
 	})...), nil
 }
 
-var entryForm = regexp.MustCompile(`^[a-z0-9_.-]*$`)
-
 func (c *Config) normalise() error {
 	for _, entry := range []*string{&c.ScopeEntry, &c.KeyEntry} {
-		if *entry = strings.ToLower(strings.TrimSpace(*entry)); !entryForm.MatchString(*entry) {
-			return fmt.Errorf("%q is not a metadata name", *entry)
+		*entry = wire.EntryName(*entry)
+		if err := wire.CheckEntry(*entry); err != nil && *entry != "" {
+			return err
 		}
 	}
 	c.KeyEntry = cmp.Or(c.KeyEntry, wire.KeyEntry)

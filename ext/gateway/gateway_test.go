@@ -63,8 +63,8 @@ func TestThreeConflictsDiffer(t *testing.T) {
 func TestKeptFailureIsMarkedAsReplayed(t *testing.T) {
 	t.Parallel()
 	s := startSite(t, basicAuth)
-	s.post(answer{status: 500}, "ann", "/Guarded", "broken", key)
-	s.post(answer{status: 500, replayed: "true"}, "ann", "/Guarded", "broken", key)
+	s.post(answer{status: 500, kept: "true"}, "ann", "/Guarded", "broken", key)
+	s.post(answer{status: 500, replayed: "true", kept: "true"}, "ann", "/Guarded", "broken", key)
 	s.wantRuns(1)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"net/http"
+	"slices"
 	"strconv"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -26,6 +27,9 @@ func markReplay(ctx context.Context, w http.ResponseWriter, _ proto.Message) err
 // writeError sets the guard's headers and leaves the rest to the user's handler.
 func (g *gateway) writeError(ctx context.Context, _ *runtime.ServeMux, marshaler runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
 	_ = markReplay(ctx, w, nil) // never fails
+	if md, ok := runtime.ServerMetadataFromContext(ctx); ok && slices.Contains(md.TrailerMD.Get(wire.PushbackEntry), "-1") {
+		w.Header().Set(keptHeader, "true")
+	}
 	reason := wire.ReasonOf(status.Convert(err))
 	if reason != "" {
 		w.Header().Set(reasonHeader, reason)

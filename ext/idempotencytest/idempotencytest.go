@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
@@ -100,10 +101,11 @@ func stage(t testing.TB, guard *idempotency.Guard, staged Call, running bool) {
 	}
 }
 
-// AssertGuarded sends request twice under one key to a real server, and fails
-// the test unless the guard answers the second. The first must succeed, so ctx
-// needs the caller's credentials. A random key is added as "idempotency-key"
-// unless ctx has one there, such as a token.
+// AssertGuarded calls a real server under one key, and fails the test unless a
+// guard answers the duplicate and refuses a changed request. The first call
+// must succeed, so ctx needs the caller's credentials. A random key is added as
+// "idempotency-key" unless ctx has one there, such as a token. A method without
+// rules passes too, unless the guard has OnlyDeclaredMethods; Guard.Check lists those.
 func AssertGuarded(ctx context.Context, t testing.TB, conn grpc.ClientConnInterface, method string, request proto.Message) {
 	t.Helper()
 	method, err := policy.FullMethod(method)
@@ -120,5 +122,13 @@ func AssertGuarded(ctx context.Context, t testing.TB, conn grpc.ClientConnInterf
 	err = conn.Invoke(ctx, method, request, new(emptypb.Empty), grpc.Header(&header))
 	if idempotency.ReasonOf(err) != idempotency.ReasonDuplicate && !slices.Contains(header.Get(wire.ReplayedEntry), "true") {
 		t.Errorf("%s is not guarded: its duplicate was neither refused nor replayed (error: %v)", method, err)
+		return
+	}
+	// A handler can say "duplicate" by itself. Only a guard compares requests.
+	changed := proto.Clone(request)
+	unknown := protowire.AppendTag(changed.ProtoReflect().GetUnknown(), protowire.MaxValidNumber, protowire.VarintType)
+	changed.ProtoReflect().SetUnknown(protowire.AppendVarint(unknown, 1))
+	if err := conn.Invoke(ctx, method, changed, new(emptypb.Empty)); idempotency.ReasonOf(err) != idempotency.ReasonKeyReused {
+		t.Errorf("%s is not guarded: its key was not refused for another request (error: %v)", method, err)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,7 +18,10 @@ import (
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
-type shop struct{ testpb.UnimplementedShopServer }
+type shop struct {
+	testpb.UnimplementedShopServer
+	called *atomic.Bool
+}
 
 func (shop) Keyed(context.Context, *testpb.KeyedRequest) (*testpb.Response, error) {
 	return new(testpb.Response), nil
@@ -27,7 +31,11 @@ func (shop) Custom(context.Context, *testpb.Request) (*testpb.Response, error) {
 	return &testpb.Response{Text: "done"}, nil
 }
 
+// Disabled recognises a repeat by itself, as a unique index would.
 func (s shop) Disabled(ctx context.Context, request *testpb.Request) (*testpb.Response, error) {
+	if s.called.Swap(true) {
+		return nil, idempotency.ErrAlreadyDone
+	}
 	return s.Custom(ctx, request)
 }
 
@@ -43,7 +51,7 @@ func serve(t *testing.T) (*idempotency.Guard, *grpc.ClientConn) {
 		t.Fatal(err)
 	}
 	server := grpc.NewServer(grpc.UnaryInterceptor(guard.UnaryServerInterceptor()))
-	testpb.RegisterShopServer(server, shop{})
+	testpb.RegisterShopServer(server, shop{called: new(atomic.Bool)})
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 	conn, err := grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()))

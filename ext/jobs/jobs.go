@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -63,16 +64,21 @@ type Kind[T any] struct {
 	policy *policy.Policy
 }
 
-// New returns a kind of job on guard's store. A T that is a protobuf message is
-// stored as one, and any other as JSON.
+// New returns a kind of job on guard's store. A T that is a generated protobuf
+// message is stored as one, and any other as JSON. T may not be an interface.
 func New[T any](guard *idempotency.Guard, rules Rules) (*Kind[T], error) {
 	switch {
 	case rules.Name == "" || rules.Name[0] == '/':
 		return nil, errors.New("jobs: the rules need a Name that does not start with a slash")
+	case reflect.TypeFor[T]().Kind() == reflect.Interface:
+		return nil, errors.New("jobs: a stored result cannot be read back into an interface")
 	case rules.Retention <= 0:
 		return nil, errors.New("jobs: the rules need a positive Retention")
 	case rules.OnError == pb.OnError_ON_ERROR_UNSPECIFIED:
 		return nil, errors.New("jobs: the rules need an OnError")
+	}
+	if rules.More.GetTransactional() && rules.OnError != pb.OnError_ON_ERROR_RELEASE {
+		return nil, errors.New("jobs: a transactional job that fails has done nothing, so its OnError must be ON_ERROR_RELEASE")
 	}
 	more := cmp.Or(rules.More, new(pb.MethodRules))
 	all := &pb.MethodRules{
@@ -141,7 +147,7 @@ func (k *Kind[T]) Do(ctx context.Context, message Message, work func(context.Con
 			result.Value = value
 			return value, nil
 		}, nil)
-		if errors.Is(err, k.policy.Duplicate) {
+		if err == k.policy.Duplicate { //nolint:errorlint // errors.Is would match a downstream guard's too
 			result.Duplicate, err = true, nil
 		}
 	}
@@ -166,7 +172,7 @@ func verdict(outcome string, err error) Verdict {
 	switch reason := idempotency.ReasonOf(err); {
 	case err == nil:
 		return Acknowledge
-	case outcome == core.OutcomeKept, outcome == core.OutcomeFailureReplayed,
+	case outcome == core.OutcomeKept, outcome == core.OutcomeFailureReplayed, core.Kept(err),
 		reason == idempotency.ReasonOutcomeUnknown, reason == idempotency.ReasonKeyReused:
 		return Reconcile
 	}

@@ -6,11 +6,14 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/ext/idempotencytest"
 	"github.com/idempotency/idempotency/ext/jobs"
+	"github.com/idempotency/idempotency/internal/wire"
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
@@ -56,15 +59,24 @@ func TestVerdicts(t *testing.T) {
 		"kept":           {keep, errWork, jobs.Reconcile, jobs.Reconcile, false},
 		"released":       {release, errWork, jobs.Redeliver, jobs.Acknowledge, true},
 		"marked kept":    {release, idempotency.Keep(errWork), jobs.Reconcile, jobs.Reconcile, false},
+		"partly done":    {release, errors.Join(errWork, idempotency.ErrAlreadyDone), jobs.Redeliver, jobs.Acknowledge, true},
 		"marked release": {keep, idempotency.Release(errWork), jobs.Redeliver, jobs.Acknowledge, true},
 	} {
 		kind := newKind[int](t, newGuard(t), test.onError)
 		first := kind.Do(t.Context(), message, func(context.Context) (int, error) { return 1, test.err })
 		second := kind.Do(t.Context(), message, returning(2))
 		if first.Verdict != test.first || second.Verdict != test.second || (second.Value == 2) != test.runsAgain ||
-			errors.Is(first.Err, errWork) != (test.first != jobs.Acknowledge) {
+			(first.Err != nil) != (test.first != jobs.Acknowledge) {
 			t.Errorf("%s: got %+v, then %+v", name, first, second)
 		}
+	}
+}
+
+func TestDownstreamDuplicateIsNotAcknowledged(t *testing.T) {
+	failed := errors.Join(status.Error(codes.Unavailable, "one item failed"), wire.Refusal(wire.Duplicate, wire.DuplicateMessage))
+	got := newKind[int](t, newGuard(t), release).Do(t.Context(), message, func(context.Context) (int, error) { return 0, failed })
+	if got.Verdict != jobs.Redeliver || !errors.Is(got.Err, failed) {
+		t.Errorf("got %+v", got)
 	}
 }
 

@@ -26,7 +26,7 @@ var (
 // the store's database, from any pool, and is not a nested transaction.
 //
 // Return the error from the handler. Its status tells the caller what to do and
-// holds no database text, which is in its Error and its chain:
+// like its text says nothing of the database; the cause is in its chain:
 //
 //   - Aborted: rolled back, after a serialization failure or a deadlock, or
 //     because the call was taken over ([idempotency.ErrLeaseLost]).
@@ -57,7 +57,7 @@ func (s *Store) commit(ctx context.Context, tx *transaction, response any) (err 
 	call := core.From(ctx)
 	switch {
 	case call == nil:
-		return &commitError{errNoCall, statusFailed}
+		return misuse(errNoCall)
 	case tx == nil:
 		err = errNoTx
 	case s.invalid != nil:

@@ -20,15 +20,21 @@ var (
 	statusFailed    = status.New(codes.Internal, "the transaction could not be committed")
 )
 
-// commitError shows its status to the caller, and its cause only to the handler.
+// commitError shows its status to the caller, and its cause only to the
+// handler. gRPC sends the text of a wrapped error, so that has no cause either.
 type commitError struct {
 	cause  error
 	status *status.Status
 }
 
-func (e *commitError) Error() string              { return "pgstore: commit: " + e.cause.Error() }
+func (e *commitError) Error() string              { return e.status.Message() }
 func (e *commitError) Unwrap() error              { return e.cause }
 func (e *commitError) GRPCStatus() *status.Status { return e.status }
+
+// misuse is for a failure in this package's own words, which are safe to show.
+func misuse(err error) error {
+	return &commitError{err, status.Newf(codes.Internal, "%s: %v", statusFailed.Message(), err)}
+}
 
 // fromDatabase sorts an error of a statement in the handler's transaction.
 func fromDatabase(err error) error {
@@ -61,7 +67,7 @@ func explain(ctx context.Context, err error) error {
 	case errors.Is(err, idempotency.ErrLeaseLost):
 		return &commitError{err, statusTakenOver}
 	case !ok:
-		return &commitError{err, statusFailed}
+		return misuse(err)
 	case errors.Is(cause, idempotency.ErrLeaseLost):
 		return &commitError{fmt.Errorf("%w: %w", cause, sorted.cause), statusTakenOver}
 	case cause != nil: // database/sql reports this as a finished transaction

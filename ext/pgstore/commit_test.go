@@ -73,7 +73,7 @@ func TestARetryAfterAnyEndingLeavesOneEffect(t *testing.T) {
 		}, codes.DataLoss, 1},
 		"error after the commit": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
 			return errors.Join(tx.commit(ctx, r), status.Error(codes.NotFound, "late"))
-		}, codes.NotFound, 1},
+		}, codes.AlreadyExists, 1},
 		"ignored failure of a statement": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
 			_ = tx.exec(ctx, `SELECT 1/0`)
 			return tx.commit(ctx, r)
@@ -85,7 +85,7 @@ func TestARetryAfterAnyEndingLeavesOneEffect(t *testing.T) {
 		}, codes.Internal, 2},
 		"failure of COMMIT": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
 			_ = tx.exec(ctx, failsAtCommit)
-			return tx.commit(ctx, r)
+			return fmt.Errorf("wrapped: %w", tx.commit(ctx, r))
 		}, codes.Internal, 2},
 		"ignored failure of COMMIT": {func(ctx context.Context, tx transaction, r *testpb.Response) error {
 			_ = tx.exec(ctx, failsAtCommit)
@@ -102,7 +102,11 @@ func TestARetryAfterAnyEndingLeavesOneEffect(t *testing.T) {
 				s.exec(`DELETE FROM effects; DELETE FROM idempotency_records`)
 				c := serve(t, db.store, effectHandler(db, test.end), transactional(&pb.MethodRules{}))
 				_, err := c.order(t)
-				wantStatus(t, err, test.code, "")
+				var reason idempotency.Reason
+				if test.code == codes.AlreadyExists {
+					reason = idempotency.ReasonDuplicate
+				}
+				wantStatus(t, err, test.code, reason)
 				if strings.Contains(status.Convert(err).Message(), "SQLSTATE") {
 					t.Errorf("the caller sees the database's text: %v", err)
 				}

@@ -9,9 +9,11 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/testenv/testpb"
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
@@ -47,6 +49,28 @@ func TestAFormerOwnerCannotCommit(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAFormerOwnerCannotCommitAfterItsCallWasTurnedDown(t *testing.T) {
+	onEachDriver(t, func(t *testing.T, s *site, open opener) {
+		db, paused := open(t, s.url, 3), newPause()
+		rules := transactional(&pb.MethodRules{Lease: durationpb.New(time.Hour)})
+		former := serve(t, db.store, effectHandler(db, paused.ending), rules)
+		taker := serve(t, db.store, func(context.Context) (*testpb.Response, error) {
+			return nil, status.Error(codes.FailedPrecondition, "no funds")
+		}, rules)
+
+		answer := former.orderLater(t)
+		receive(t, paused.reached)
+		s.exec(lapseLease)
+		_, err := taker.order(t)
+		wantStatus(t, err, codes.FailedPrecondition, "")
+		_, err = taker.Guarded(t.Context(), &testpb.Request{Item: "corrected"}, idempotency.UseKey("order-1"))
+		wantStatus(t, err, codes.FailedPrecondition, "")
+		close(paused.resume)
+		wantStatus(t, receive(t, answer), codes.Aborted, "")
+		s.wantEffects(0)
+	})
 }
 
 func TestAnOwnerToldOfItsLossCannotCommit(t *testing.T) {

@@ -98,10 +98,13 @@ func Resolve(ctx context.Context, guard *idempotency.Guard, name string, as Stat
 		if err != nil || found.State == as {
 			return err
 		}
-		if found.State != Abandoned && found.State != Failed || found.isLock() {
+		if found.isLock() {
+			return fmt.Errorf("the record is a lock, which frees itself: %w", ErrNotResolvable)
+		}
+		if found.State != Abandoned && found.State != Failed {
 			return fmt.Errorf("the record is %s: %w", found.State, ErrNotResolvable)
 		}
-		value, ttl := engine.Vacate(found.decoded)
+		value, ttl := engine.Reopen(found.decoded)
 		if as == Succeeded {
 			marker := record.Record{State: record.Succeeded, Fingerprint: found.decoded.Fingerprint}
 			value, ttl = marker.Encode(), max(found.decoded.Retention, found.ExpiresIn)
@@ -178,6 +181,8 @@ func read(ctx context.Context, c *core.Core, name string) (snapshot, error) {
 		s.State = Unreadable
 	case s.decoded.Live(entry.TTL):
 		s.State = Running
+	case s.decoded.State == record.Issued && s.decoded.Fingerprint != record.Fingerprint{}:
+		s.State = Released
 	default:
 		s.State = states[s.decoded.State]
 	}

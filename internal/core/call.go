@@ -81,7 +81,7 @@ func (c *Core) NewCall(ctx context.Context, p *policy.Policy) *Call {
 // Identify gives the call a record: that of Key, or of the digest if Key is nil.
 func (c *Call) Identify(scope string, digest [sha256.Size]byte) {
 	p := c.Policy
-	c.scope, c.request = scope, engine.Request{Retention: p.Retention, TakeOver: p.TakeOver, NeedsToken: p.Token}
+	c.scope, c.request = scope, engine.Request{Retention: p.Retention, TakeOver: p.TakeOver, NeedsToken: p.Token, Transactional: p.Transactional}
 	if c.Key != nil {
 		c.identity = Identify(p, record.KindKey, scope, c.Key...)
 	} else {

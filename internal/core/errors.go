@@ -3,6 +3,7 @@ package core
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -28,11 +29,6 @@ type statusError struct {
 func (e *statusError) Unwrap() error              { return e.error }
 func (e *statusError) GRPCStatus() *status.Status { return e.status }
 
-// Coded gives err a status code and keeps it in the chain.
-func Coded(code codes.Code, err error) error {
-	return &statusError{err, status.New(code, err.Error())}
-}
-
 // markedError is a handler's word on whether its error is kept.
 type markedError struct {
 	statusError
@@ -54,13 +50,7 @@ func (c *Call) judge(err error) (*status.Status, error) {
 		st = status.New(codes.Unknown, err.Error())
 		return st, st.Err()
 	}
-	downstream := wire.ReasonOf(st)
-	keep := c.Policy.OnError == pb.OnError_ON_ERROR_KEEP
-	if mark, marked := marks(err); marked {
-		keep = mark
-	} else if c.Policy.OnError == pb.OnError_ON_ERROR_BY_CODE {
-		keep = downstream != "" || c.sentRandomKey.Load() || !turnsDown(st.Code())
-	}
+	downstream, keep := wire.ReasonOf(st), !c.releases(err)
 	switch {
 	case downstream != "" && keep:
 		err = wire.Refusal(wire.OutcomeUnknown, fmt.Sprintf("the handler stopped on a downstream call's %.40s, and may have taken effect", downstream))
@@ -73,31 +63,55 @@ func (c *Call) judge(err error) (*status.Status, error) {
 	return nil, err
 }
 
-// marks finds a handler's word on err. Of nested marks the outermost counts.
-// Joined errors are released only if every one is marked so.
-func marks(err error) (keep, marked bool) {
-	for ; err != nil; err = errors.Unwrap(err) {
-		switch err := err.(type) { //nolint:errorlint // this walks the chain itself
-		case *markedError:
-			return err.keep, true
-		case interface{ Unwrap() []error }:
-			all := true
-			for _, part := range err.Unwrap() {
-				partKeep, partMarked := marks(part)
-				keep, marked, all = keep || partKeep, marked || partMarked, all && partMarked
-			}
-			return keep || marked && !all, marked
+// releases reports whether err, and every error joined with it, says that
+// nothing happened. Of nested marks the outermost counts.
+func (c *Call) releases(err error) bool {
+	always := c.Policy.OnError == pb.OnError_ON_ERROR_RELEASE
+	byCode := c.Policy.OnError == pb.OnError_ON_ERROR_BY_CODE && !c.sentRandomKey.Load()
+	return everyBranch(err, always, func(link error) (holds, decided bool) {
+		if mark, marked := errors.AsType[*markedError](link); marked {
+			return !mark.keep, error(mark) == link //nolint:errorlint // a mark further in has its turn
 		}
-	}
-	return false, false
+		coded, decided := link.(interface{ GRPCStatus() *status.Status })
+		return always || decided && byCode && turnsDown(coded.GRPCStatus()), decided
+	})
 }
 
-// turnsDown reports whether a code says that the request had no effect.
-func turnsDown(code codes.Code) bool {
-	switch code {
+// alreadyDone is errors.Is, except that one finished item of a joined error
+// does not speak for the rest.
+func alreadyDone(err error) bool {
+	return everyBranch(err, false, func(link error) (holds, decided bool) {
+		done := link == ErrAlreadyDone //nolint:errorlint // one link of the chain
+		return done, done
+	})
+}
+
+// everyBranch reports whether test holds where it first decides, on every path
+// through err's chain. A path on which it never does counts as otherwise.
+func everyBranch(err error, otherwise bool, test func(error) (holds, decided bool)) bool {
+	for ; err != nil; err = errors.Unwrap(err) {
+		if holds, decided := test(err); decided {
+			return holds
+		}
+		if joined, ok := err.(interface{ Unwrap() []error }); ok && len(joined.Unwrap()) > 0 {
+			return !slices.ContainsFunc(joined.Unwrap(), func(part error) bool { return !everyBranch(part, otherwise, test) })
+		}
+	}
+	return otherwise
+}
+
+// Kept reports whether a handler has marked err with Keep.
+func Kept(err error) bool {
+	mark, marked := errors.AsType[*markedError](err)
+	return marked && mark.keep
+}
+
+// turnsDown reports whether a status of the handler's own says that the request had no effect.
+func turnsDown(st *status.Status) bool {
+	switch st.Code() {
 	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.PermissionDenied, codes.Unauthenticated,
 		codes.FailedPrecondition, codes.OutOfRange, codes.ResourceExhausted, codes.Aborted, codes.Unimplemented:
-		return true
+		return wire.ReasonOf(st) == ""
 	default:
 		return false
 	}
@@ -109,7 +123,7 @@ func Unguarded(p *policy.Policy, err error) error {
 	if err == nil {
 		return nil
 	}
-	if errors.Is(err, ErrAlreadyDone) {
+	if alreadyDone(err) {
 		return p.Duplicate
 	}
 	if st := wire.StatusOf(err); wire.ReasonOf(st) != "" {

@@ -22,6 +22,7 @@ const (
 	OutcomeFailureReplayed = "failure_replayed"
 	OutcomeLocked          = "locked"
 	OutcomeUnguarded       = "unguarded"
+	OutcomeStoreSkipped    = "store_skipped"
 	OutcomeCallerLeft      = "caller_left"
 	OutcomeMisconfigured   = "misconfigured"
 )

@@ -2,7 +2,6 @@ package core
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"sync"
 
@@ -27,7 +26,7 @@ func (c *Call) Run(handler func(context.Context, any) (any, error), request any)
 		switch {
 		case returned:
 		case c.claim == nil:
-			c.Outcome = OutcomeUnguarded
+			c.Outcome = c.unclaimedOutcome()
 		case c.Policy.Transactional:
 			c.release()
 		default: // a panic or runtime.Goexit, which goes on
@@ -52,12 +51,14 @@ func (c *Call) conclude(response any, err error) error {
 	case committed:
 		c.Outcome = OutcomeSucceeded
 		c.claim.Leave()
-		return Unguarded(c.Policy, err)
-	case c.claim == nil:
-		c.Outcome = OutcomeUnguarded
-		if len(c.fences) > 0 && !c.unguarded {
-			c.Outcome = OutcomeLocked
+		if err == nil {
+			return nil
 		}
+		// Its own error would tell the caller that nothing happened.
+		c.log(slog.LevelError, "a handler failed after committing, so its caller is told that the call succeeded", nil)
+		return c.Policy.Duplicate
+	case c.claim == nil:
+		c.Outcome = c.unclaimedOutcome()
 		return Unguarded(c.Policy, err)
 	case err == nil:
 		if c.Policy.Transactional {
@@ -66,7 +67,7 @@ func (c *Call) conclude(response any, err error) error {
 		c.Outcome = OutcomeSucceeded
 		c.finish(c.success(c.Encode(response)))
 		return nil
-	case errors.Is(err, ErrAlreadyDone):
+	case alreadyDone(err):
 		c.Outcome = OutcomeAlreadyDone
 		c.finish(c.success(nil))
 		return c.Policy.Duplicate
@@ -78,6 +79,16 @@ func (c *Call) conclude(response any, err error) error {
 		c.release()
 	}
 	return err
+}
+
+func (c *Call) unclaimedOutcome() string {
+	switch {
+	case c.unguarded:
+		return OutcomeStoreSkipped
+	case len(c.fences) > 0:
+		return OutcomeLocked
+	}
+	return OutcomeUnguarded
 }
 
 func (c *Call) release() {

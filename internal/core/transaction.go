@@ -5,10 +5,8 @@ import (
 	"errors"
 	"sync"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/record"
 	"github.com/idempotency/idempotency/internal/store"
 )
@@ -37,11 +35,7 @@ func (c *Call) Stage(ctx context.Context, tx store.Store, response any) error {
 		plain, _ := proto.Marshal(withheld)
 		value = record.Seal(&c.identity, record.Succeeded, c.request.Fingerprint, plain)
 	}
-	err := c.claim.Stage(ctx, tx, value)
-	if errors.Is(err, engine.ErrLeaseLost) {
-		return Coded(codes.Aborted, err)
-	}
-	return err
+	return c.claim.Stage(ctx, tx, value)
 }
 
 // Committed notes how an attempt to stage and commit ended. The last attempt

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/idempotency/idempotency/internal/record"
 	"github.com/idempotency/idempotency/internal/store"
 )
 
@@ -20,17 +21,18 @@ var errBacklog = errors.New("too many records are waiting to be written")
 
 // Claim claims a key, or says why not. It waits out a running claim for as
 // long as the work's terms allow.
-func (w *Work) Claim(req Request) Result {
+func (w *Work) Claim(req Request) (result Result) {
 	room, hasTurn := w.engine.rooms.enter(req.Name)
-	var result Result
+	defer func() {
+		if result.Claim == nil {
+			room.leave(hasTurn)
+		}
+	}()
 	if !hasTurn {
 		result, hasTurn = w.follow(&req, room)
 	}
 	if result.Verdict == Won {
 		result = w.lead(&req, room)
-	}
-	if result.Claim == nil {
-		room.leave(hasTurn)
 	}
 	if result.Verdict == StoreDown {
 		w.noteFailure(result.Err)
@@ -90,7 +92,14 @@ func (w *Work) follow(req *Request, room *room) (result Result, hasTurn bool) {
 // lead talks to the store until req has its verdict.
 func (w *Work) lead(req *Request, room *room) Result {
 	seen := w.firstSight(req, room)
-	for swaps := 0; swaps < maxSwaps; {
+	for swaps, settled := 0, false; swaps < maxSwaps; {
+		if !settled && seen.record.State == record.Claimed && !seen.running() && w.engine.recovering() {
+			// After an outage, a claim's owner needs a moment to be heard again.
+			settled = true
+			if w.sleep(min(recoveryTime, time.Until(w.terms.WaitUntil))) {
+				seen = w.read(req)
+			}
+		}
 		verdict := req.judge(seen)
 		if verdict == Won {
 			var result Result
@@ -151,12 +160,16 @@ func (w *Work) try(req *Request, room *room, seen *sight) (Result, *sight) {
 	entry, swapped, err := e.store.Swap(e.storeContext(sent), req.Name, seen.Value, first.Value, first.TTL)
 	w.StoreTime += time.Since(sent)
 	switch {
-	case err == nil && !swapped && req.lock && entry.Value == nil:
+	case err == nil && !swapped && req.lock:
 		return Result{}, w.read(req) // for the store's clock
 	case err == nil && !swapped, errors.Is(err, store.ErrNotApplied):
 		return Result{}, see(entry, err)
 	}
-	claim := &Claim{work: w, room: room, first: first, prior: seen, sent: sent, lock: req.lock, last: first.Value}
+	claim := &Claim{work: w, room: room, first: first, prior: seen, sent: sent, last: first.Value}
+	claim.lock, claim.transactional = req.lock, req.Transactional
+	if req.lock {
+		claim.sent = w.readAt // its fencing number is that old
+	}
 	if err != nil {
 		claim.vacancy().retryInBackground(err)
 		return Result{}, see(entry, err)
@@ -168,9 +181,9 @@ func (w *Work) try(req *Request, room *room, seen *sight) (Result, *sight) {
 }
 
 func (w *Work) read(req *Request) *sight {
-	start := time.Now()
-	entry, err := w.engine.store.Get(w.engine.storeContext(start), req.Name)
-	w.StoreTime += time.Since(start)
+	w.readAt = time.Now()
+	entry, err := w.engine.store.Get(w.engine.storeContext(w.readAt), req.Name)
+	w.StoreTime += time.Since(w.readAt)
 	return see(entry, err)
 }
 
@@ -184,15 +197,20 @@ func (w *Work) awaitPoll(room *room) (result Result, over bool) {
 		room.pause = min(max(firstPoll, 2*room.pause), lastPoll)
 		room.nextPoll = now.Add(room.pause)
 	}
-	pause := time.NewTimer(min(room.nextPoll.Sub(now), w.terms.WaitUntil.Sub(now)))
-	defer func() {
-		pause.Stop()
-		w.Waited += time.Since(now)
-	}()
-	select {
-	case <-pause.C:
-		return Result{Verdict: Running}, room.nextPoll.After(w.terms.WaitUntil)
-	case <-w.caller.Done():
+	if !w.sleep(min(room.nextPoll.Sub(now), w.terms.WaitUntil.Sub(now))) {
 		return Result{Verdict: CallerLeft, Err: w.caller.Err()}, true
+	}
+	return Result{Verdict: Running}, room.nextPoll.After(w.terms.WaitUntil)
+}
+
+// sleep reports false if the caller leaves first.
+func (w *Work) sleep(d time.Duration) bool {
+	start := time.Now()
+	defer func() { w.Waited += time.Since(start) }()
+	select {
+	case <-time.After(d):
+		return true
+	case <-w.caller.Done():
+		return false
 	}
 }

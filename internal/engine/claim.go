@@ -25,8 +25,9 @@ type Claim struct {
 	first sight  // the claim as first written
 	prior *sight // what it replaced
 	sent  time.Time
-	lock  bool
 	place int // in the nursery, counting from 1, guarded by its lock
+
+	lock, transactional bool
 
 	// Guarded by work.mu, which is never held across a store operation: every
 	// write is a swap, so they may race.
@@ -60,9 +61,12 @@ func (c *Claim) Fence() int64 { return c.first.record.Fence }
 // hold keeps up a claim that the store has accepted.
 func (c *Claim) hold() {
 	c.hasTurn = true
-	if c.lock || c.work.terms.Lease < shortLease {
+	switch lease := c.work.terms.Lease; {
+	case c.lock && time.Since(c.sent) >= lease:
+		c.lose() // after such a pause its fencing number may be stale
+	case c.lock || lease < shortLease:
 		c.startTimers()
-	} else {
+	default:
 		c.work.engine.nursery.add(c)
 	}
 }
@@ -99,7 +103,7 @@ func (c *Claim) renew() {
 	}
 
 	sent, pause := time.Now(), w.terms.Lease/renewalsPerLease
-	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL, renews: true}
+	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL, renews: true, strict: c.transactional}
 	owned, err := renewed.apply(w.engine.storeContext(sent), w.engine.store)
 	if err != nil {
 		c.report(RenewalFailed, err)
@@ -165,11 +169,11 @@ func (c *Claim) leaveRoom() {
 	}
 }
 
-// owns reports whether stored bytes are this claim, or what stands where the
-// claim never arrived or a failover forgot it.
-func (c *Claim) owns(stored []byte) bool {
+// owns reports whether stored bytes are this claim. Unless strict, so is what
+// stands where the claim never arrived or a failover forgot it.
+func (c *Claim) owns(stored []byte, strict bool) bool {
 	if stored == nil || bytes.Equal(stored, c.prior.Value) {
-		return true
+		return !strict
 	}
 	r, err := record.Decode(stored)
 	return err == nil && r.State == record.Claimed && r.Owner == c.first.record.Owner

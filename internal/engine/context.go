@@ -31,6 +31,7 @@ func (w *Work) Start() (context.Context, error) {
 	if w.lost {
 		return nil, ErrLeaseLost
 	}
+	w.started = true
 	return (*handlerContext)(w), nil
 }
 

@@ -52,6 +52,7 @@ type Engine struct {
 	rooms    rooms
 	nursery  nursery
 	deadline atomic.Pointer[sharedDeadline]
+	failedAt atomic.Pointer[time.Time] // when the store last failed a call
 
 	closed  atomic.Bool
 	stopped context.Context // ends when Close gives up on pending writes
@@ -69,6 +70,12 @@ func New(s store.Store, timeout time.Duration, report func(Incident)) *Engine {
 
 // Pending is the number of writes being made in the background.
 func (e *Engine) Pending() int { return int(e.pending.Load()) }
+
+// recovering reports whether other servers may still be retrying their writes.
+func (e *Engine) recovering() bool {
+	failed := e.failedAt.Load()
+	return failed != nil && time.Since(*failed) < 2*e.timeout+recoveryTime
+}
 
 // Close refuses new claims, then waits a bounded time for running calls and
 // pending writes. The error says what it left behind.

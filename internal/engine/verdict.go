@@ -16,6 +16,8 @@ type Request struct {
 	TakeOver bool
 	// NeedsToken lets the request start only from an issued token.
 	NeedsToken bool
+	// Transactional says that a call with no outcome recorded has had no effect.
+	Transactional bool
 
 	lock bool
 }

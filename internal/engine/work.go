@@ -32,10 +32,12 @@ type Work struct {
 	caller context.Context
 	terms  Terms
 	locks  []*Claim
+	readAt time.Time // when the last read was sent
 
 	life atomic.Pointer[lifetime]
 
 	mu      sync.Mutex // guards the rest, and the mutable fields of its claims
+	started bool
 	lost    bool
 	ended   bool
 	failure error // of the store, during this call
@@ -52,12 +54,19 @@ func (w *Work) Begin(caller context.Context, e *Engine, terms Terms) error {
 	return nil
 }
 
+func (w *Work) hasStarted() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.started
+}
+
 // noteFailure spares the call a second timeout: its remaining writes go
 // straight to the background.
 func (w *Work) noteFailure(err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.failure = err
+	w.engine.failedAt.Store(new(time.Now()))
 }
 
 func (w *Work) storeFailure() error {

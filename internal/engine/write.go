@@ -3,6 +3,7 @@ package engine
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
@@ -18,6 +19,8 @@ const (
 	maxRetryTime = time.Hour
 	firstRetry   = 10 * time.Millisecond
 	lastRetry    = 400 * time.Millisecond
+	// recoveryTime lets a pending write or a failed renewal have its next try.
+	recoveryTime = lastRetry + 100*time.Millisecond
 	// vacantTime outlasts the longest that TCP holds on to a late write.
 	vacantTime = 15 * time.Minute
 )
@@ -73,22 +76,36 @@ func (c *Claim) outcome(value []byte) write {
 // of the claim no longer matches.
 func (c *Claim) vacancy() write {
 	prior := c.prior.record
-	if c.lock || prior.State != record.Issued && prior.State != record.Claimed {
-		value, ttl := Vacate(c.first.record)
+	switch {
+	case c.lock || prior.State != record.Issued && prior.State != record.Claimed:
+		value, ttl := c.vacant()
+		return write{claim: c, value: value, ttl: ttl}
+	case c.transactional && c.Takeover():
+		value, ttl := Reopen(prior)
 		return write{claim: c, value: value, ttl: ttl}
 	}
 	// A token keeps its end, and an abandoned call stays abandoned.
 	prior.Revision = rand.Uint32()
+	if c.work.hasStarted() {
+		prior.Owner = record.NewOwner() // its former owner has been overruled
+	}
 	return write{claim: c, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent), restores: true}
 }
 
-// Vacate returns the record that frees r's name, and its time to live.
-func Vacate(r record.Record) ([]byte, time.Duration) {
-	vacant := record.Record{State: record.Vacant, Owner: record.NewOwner(), Fence: r.Fence}
-	if r.Fence != 0 {
+func (c *Claim) vacant() ([]byte, time.Duration) {
+	vacant := record.Record{State: record.Vacant, Owner: record.NewOwner(), Fence: c.Fence()}
+	if c.lock {
 		return vacant.Encode(), lockRetention
 	}
 	return vacant.Encode(), vacantTime
+}
+
+// Reopen returns the record that lets r's call run again, and its time to live.
+// It is an issued one because the key may have been a token. Unlike a new
+// token, it has a fingerprint.
+func Reopen(r record.Record) ([]byte, time.Duration) {
+	open := record.Record{State: record.Issued, Fingerprint: r.Fingerprint, Owner: record.NewOwner()}
+	return open.Encode(), vacantTime
 }
 
 // apply swaps the value in, and reports false if the name is another's by now.
@@ -101,21 +118,21 @@ func (w write) apply(ctx context.Context, s store.Store) (owned bool, err error)
 		value, ttl := w.value, w.ttl
 		if old == nil && w.restores {
 			// It has expired, and must not come back.
-			value, ttl = Vacate(c.first.record)
+			value, ttl = c.vacant()
 		}
 		current, swapped, err := s.Swap(ctx, c.room.name, old, value, ttl)
+		if errors.Is(err, store.ErrUnreplicated) && !w.finishes && !w.renews {
+			return true, nil // a release that a failover forgets only reads as abandoned
+		}
 		if err != nil || swapped {
 			return swapped, err
 		}
 		old = current.Value
-		if w.strict && (old == nil || bytes.Equal(old, c.prior.Value)) {
-			return false, nil
-		}
 		c.work.mu.Lock()
 		staged, retired := c.staged, c.retired
 		c.work.mu.Unlock()
-		if !c.owns(old) || w.renews && retired {
-			return !w.strict && staged != nil && bytes.Equal(old, staged), nil
+		if !c.owns(old, w.strict) || w.renews && retired {
+			return (w.renews || !w.strict) && staged != nil && bytes.Equal(old, staged), nil
 		}
 	}
 	return false, errContended

@@ -29,7 +29,7 @@ func TestRunUnguardedWhenTheStoreIsDown(t *testing.T) {
 	server, proxy := w.serve(Config{StoreTimeout: ShortTimeout, Rules: &pb.MethodRules{OnStoreDown: pb.OnStoreDown_ON_STORE_DOWN_RUN_UNGUARDED}})
 	proxy.Silence()
 	server.Expect(key, OK)
-	server.AwaitEvent("unguarded")
+	server.AwaitEvent("store_skipped")
 }
 
 func TestCloseWaitsForHandlersAndPendingWrites(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 )
 
 // Audit checks the policies of one server together. It sorts their methods
-// into those guarded or locked by a rule and the rest.
+// into those that a rule guards and the rest. A lock alone stops no duplicate.
 func Audit(policies []*Policy) (guarded, unguarded []string, err error) {
 	var faults []error
 	firstUser := map[string]*Policy{} // by namespace
@@ -19,7 +19,7 @@ func Audit(policies []*Policy) (guarded, unguarded []string, err error) {
 		case p.Err != nil:
 			faults = append(faults, p.Err)
 			continue
-		case p.Declared || len(p.Locks) > 0:
+		case p.Declared:
 			guarded = append(guarded, p.Method)
 		default:
 			unguarded = append(unguarded, p.Method)

@@ -37,7 +37,7 @@ func (c *Cache) For(method string, request proto.Message) *Policy {
 			return p
 		}
 	}
-	p := c.Compile(method, desc)
+	p := c.compile(method, desc)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	policies := map[string]*Policy{}
@@ -58,8 +58,7 @@ func (c *Cache) Known(method string) *Policy {
 	return c.For(method, nil)
 }
 
-// Compile returns a method's policy without keeping it.
-func (c *Cache) Compile(method string, request protoreflect.MessageDescriptor) *Policy {
+func (c *Cache) compile(method string, request protoreflect.MessageDescriptor) *Policy {
 	config := c.Configured[method]
 	config.OwnKeys = config.OwnKeys || c.OwnKeys
 	p := Compile(Source{Method: method, Descriptor: findMethod(method, request), Request: request, Config: config})

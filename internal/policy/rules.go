@@ -110,6 +110,8 @@ func (p *Policy) checkRules(r *pb.MethodRules) error {
 		return errors.New("max_response_bytes is over 16 MiB")
 	case p.Token && (keyOptional || p.Shared || p.RunWhenStoreDown || len(p.Generated) > 0):
 		return errors.New("token cannot go with missing_key, a shared scope, running unguarded or a generate field")
+	case p.Token && (len(p.Keys) > 1 || len(p.Keys) == 1 && !holdsText(p.Keys[0].leaf())):
+		return errors.New("a token does not fit a composite or integer key")
 	case !p.Token && r.GetTokenLifetime() != nil:
 		return errors.New("token_lifetime needs token: true")
 	case r.GetDigestWindow() != nil && p.MissingKey != pb.MissingKey_MISSING_KEY_DIGEST:

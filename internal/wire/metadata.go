@@ -4,6 +4,7 @@ package wire
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 )
@@ -23,6 +24,19 @@ const MaxKeyBytes = 255
 type Cause string
 
 func (c Cause) Error() string { return string(c) }
+
+var entryForm = regexp.MustCompile(`^[a-z0-9_.-]+$`)
+
+// EntryName returns a metadata name as gRPC has it.
+func EntryName(entry string) string { return strings.ToLower(strings.TrimSpace(entry)) }
+
+// CheckEntry refuses an EntryName that gRPC would.
+func CheckEntry(entry string) error {
+	if !entryForm.MatchString(entry) {
+		return fmt.Errorf("%q is not a metadata name", entry)
+	}
+	return nil
+}
 
 // Single returns the one value that an entry's values agree on after clean,
 // or "" if there are none.
