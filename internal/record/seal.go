@@ -29,7 +29,7 @@ func Seal(id *Identity, state State, fingerprint Fingerprint, answer []byte) []b
 	plain := (*scratch)[:0]
 	if len(answer) >= compressFrom {
 		plain = append(slices.Grow(plain, 1+s2.MaxEncodedLen(len(answer))), codecS2)
-		plain = plain[:1+len(s2.EncodeBetter(plain[1:cap(plain)], answer))]
+		plain = plain[:1+len(s2.Encode(plain[1:cap(plain)], answer))]
 	}
 	if len(plain) == 0 || len(plain) > len(answer) {
 		plain = append(append(plain[:0], codecNone), answer...)
