@@ -9,45 +9,43 @@
 -- and -3 that the operation failed, with the error in place of the value.
 --
 -- Nothing throws after the first write, so an error reply means no change.
-local call, pcall, keys, args = redis.call, redis.pcall, KEYS, ARGV
-local before = call('MGET', unpack(keys))
+local pcall, type, keys, args = redis.pcall, type, KEYS, ARGV
+local before = redis.call('MGET', unpack(keys))
 local written, reply, size = {}, {0}, 1
 
 for i = 1, #keys do
   local key, old, new = keys[i], args[3 * i - 2], args[3 * i - 1]
   local held = written[key] or before[i]
-  local result
+  local stored, failure
 
   if new == '' then
     if reply[1] == 0 then
-      result = pcall('TIME')
-      if not result.err then
-        reply[1], result = result[1] * 1000000 + result[2], nil
-      end
+      local now = pcall('TIME')
+      if now.err then failure = now else reply[1] = now[1] * 1000000 + now[2] end
     end
-  elseif not held then
-    if old == '' then
-      -- MGET shows a key of another type as missing. NX spares it.
-      result = pcall('SET', key, new, 'PX', args[3 * i], 'NX')
-      held = not result and ''
+  elseif held == (old ~= '' and old) or held == new then
+    -- MGET shows a key of another type as missing. GET makes SET spare it.
+    local result = pcall('SET', key, new, 'PX', args[3 * i], 'GET')
+    if type(result) ~= 'table' then
+      written[key], stored = new, true
+    elseif result.err:find('WRONGTYPE', 1, true) then
+      held = ''
+    else
+      failure = result
     end
-  elseif held == new or (held == old and old ~= '') then
-    result = pcall('SET', key, new, 'PX', args[3 * i])
   end
 
-  if result and not result.err then
-    written[key] = new
-  else
+  if not stored then
     local ttl = -2
-    if held and not result then
+    if held and not failure then
       ttl = pcall('PTTL', key)
-      if type(ttl) == 'table' then result = ttl end
+      if type(ttl) == 'table' then failure = ttl end
     end
-    if result then
+    if failure then
       -- The client must see READONLY itself to drop its connection. A full
       -- server goes on, so that it still answers duplicates.
-      if not next(written) and not result.err:find('OOM', 1, true) then return result end
-      held, ttl = result.err, -3
+      if not next(written) and not failure.err:find('OOM', 1, true) then return failure end
+      held, ttl = failure.err, -3
     end
     reply[size + 1], reply[size + 2], reply[size + 3] = i, held or '', ttl
     size = size + 3

@@ -91,3 +91,16 @@ func TestMissingReplicasLeaveFewWritesInDoubt(t *testing.T) {
 		t.Errorf("a duplicate saw %q, %v", current.Value, err)
 	}
 }
+
+func TestForeignKeysAreSparedAndShownAsHeld(t *testing.T) {
+	t.Parallel()
+	client := testredis.Start(t).Client()
+	do(t, client, "rpush", "idem:list", "item")
+	do(t, client, "set", "idem:empty", "")
+	for _, name := range []string{"list", "empty"} {
+		current, swapped, err := idempotency.NewRedisStore(client).Swap(t.Context(), name, nil, []byte("claim"), time.Hour)
+		if swapped || err != nil || current.Value == nil || client.Get(t.Context(), "idem:"+name).Val() != "" {
+			t.Errorf("%s: got %+v, %t, %v", name, current, swapped, err)
+		}
+	}
+}
