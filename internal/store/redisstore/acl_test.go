@@ -14,6 +14,7 @@ import (
 	"github.com/idempotency/idempotency/ext/reconcile"
 	"github.com/idempotency/idempotency/internal/faulttest"
 	"github.com/idempotency/idempotency/internal/store"
+	"github.com/idempotency/idempotency/internal/testenv/faultproxy"
 	"github.com/idempotency/idempotency/internal/testenv/testredis"
 )
 
@@ -60,13 +61,15 @@ func TestDocumentedACLIsExact(t *testing.T) {
 	admin := server.Client()
 	rules, _ := documentedACL(t)
 	setUser(t, admin, rules...)
-	client := closing(t, redis.NewClient(&redis.Options{Addr: server.Addr, Username: aclUser, Password: aclPassword}))
+	proxy := faultproxy.Start(t, server.Addr)
+	proxy.DropReply(faultproxy.Containing("idem:")) // the store recovers by commands of its own
+	client := closing(t, redis.NewClient(&redis.Options{Addr: proxy.Addr, Username: aclUser, Password: aclPassword}))
 
 	guard := expectGuarded(t, idempotency.NewRedisStore(client)).Guard
 	if _, err := reconcile.ListAbandoned(t.Context(), guard); err != nil {
 		t.Error(err)
 	}
-	if err := store.Probe(t.Context(), idempotency.NewRedisStore(client, idempotency.AllowEviction())); err != nil {
+	if err := store.Probe(t.Context(), idempotency.NewRedisStore(client)); err != nil {
 		t.Error(err)
 	}
 	acknowledged := idempotency.NewRedisStore(client, idempotency.WithReplicaAcks(1))

@@ -2,6 +2,7 @@ package redisstore_test
 
 import (
 	"net"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -39,14 +40,23 @@ func startSteadySentinel(t *testing.T, replicas int) *testredis.Sentinel {
 
 func underSentinel(t *testing.T) replicated {
 	group := startSteadySentinel(t, 2)
-	primary := group.Master()
+	primary, replicas := group.Master(), group.Replicas()
 	sentinel := closing(t, redis.NewSentinelClient(&redis.Options{Addr: group.Sentinels[0].Addr}))
-	return replicated{primary, group.Replicas(), map[string]func() redis.UniversalClient{
+	return replicated{primary, replicas, map[string]func() redis.UniversalClient{
 		"FailoverClient": func() redis.UniversalClient { return group.Client() },
 		"FailoverClusterClient": func() redis.UniversalClient {
 			return closing(t, redis.NewFailoverClusterClient(&redis.FailoverOptions{MasterName: testredis.MasterName, SentinelAddrs: group.Addrs()}))
 		},
 	}, func() {
+		// A failover by command picks from the offsets that Sentinel saw last,
+		// which on Redis 6.2 can be ten seconds old.
+		for _, replica := range replicas {
+			faulttest.Await(t, "Sentinel to see the final offset of "+replica.Addr, func() bool {
+				return slices.ContainsFunc(sentinel.Replicas(t.Context(), testredis.MasterName).Val(), func(seen map[string]string) bool {
+					return seen["name"] == replica.Addr && seen["master-link-status"] != "ok" && seen["slave-repl-offset"] == replica.Info("slave_repl_offset")
+				})
+			})
+		}
 		faulttest.Await(t, "a new primary", func() bool {
 			state := sentinel.Master(t.Context(), testredis.MasterName).Val()
 			if len(state) == 0 || strings.Contains(state["flags"], "failover_in_progress") {
@@ -108,6 +118,7 @@ func testFailover(t *testing.T, start func(*testing.T) replicated, loseWrites bo
 
 	if loseWrites {
 		for _, replica := range group.replicas {
+			awaitService() // so that only the last replica has every acknowledged write
 			replica.CutReplication()
 		}
 		for name := range group.clients {
