@@ -63,7 +63,8 @@ var (
 	// ErrAlreadyDone is for a handler to return or wrap when its work was done
 	// before, as when a unique index fires. The guard records success and
 	// answers with [ReasonDuplicate]. Joined with another error, by errors.Join
-	// or a second %w, it does not count.
+	// or a second %w, it does not count. It is no status, so code that converts
+	// errors must let it through to the guard.
 	ErrAlreadyDone = core.ErrAlreadyDone
 
 	// ErrLeaseLost is the [context.Cause] of a handler's context when its key

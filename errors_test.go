@@ -228,7 +228,7 @@ func TestJoinedErrorsSpeakOnlyTogether(t *testing.T) {
 		"one of two released":     {errors.Join(idempotency.Release(plain), plain), "", 1},
 		"one of two kept":         {errors.Join(turnedDown, idempotency.Keep(turnedDown)), "", 1},
 		"released as a whole":     {idempotency.Release(errors.Join(plain, plain)), "", 2},
-		"one of two already done": {errors.Join(idempotency.ErrAlreadyDone, plain), idempotency.ReasonOutcomeUnknown, 1},
+		"one of two already done": {errors.Join(idempotency.ErrAlreadyDone, plain), "", 1},
 		"both already done":       {errors.Join(idempotency.ErrAlreadyDone, idempotency.ErrAlreadyDone), idempotency.ReasonDuplicate, 1},
 	} {
 		subtest(t, name, func(t *testing.T) {
@@ -239,4 +239,13 @@ func TestJoinedErrorsSpeakOnlyTogether(t *testing.T) {
 			s.wantRuns(test.runs)
 		})
 	}
+}
+
+func TestPartlyDoneIsNoDuplicateWithoutAKey(t *testing.T) {
+	bubble(t, func(t *testing.T) {
+		partly := failing(errors.Join(idempotency.ErrAlreadyDone, errors.New("the second item failed")))
+		s := serve(t, setup{handler: partly, rules: "on_error: ON_ERROR_RELEASE"})
+		s.call(keyless(t), plainMethod, book()).failed(codes.Unknown)
+		s.send("k").failed(codes.Unknown)
+	})
 }

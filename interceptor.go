@@ -64,7 +64,8 @@ func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerIn
 	p := g.core.Policies.For(info.FullMethod, request)
 	keyed := !p.Never && (p.Declared || g.carriesKey(ctx, request))
 	if !keyed && len(p.Locks) == 0 {
-		return handler(ctx, req)
+		response, err := handler(ctx, req)
+		return response, core.Passed(err)
 	}
 
 	call := g.core.NewCall(ctx, p)

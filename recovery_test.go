@@ -105,3 +105,20 @@ func TestPanickingStoreLeavesTheKeyUsable(t *testing.T) {
 		s.send("k").ran()
 	})
 }
+
+func TestAbandonedCallNeverRunsUnguardedOnAFlappingStore(t *testing.T) {
+	bubble(t, func(t *testing.T) {
+		const rules = "on_store_down: ON_STORE_DOWN_RUN_UNGUARDED"
+		a, b := servePair(t, setup{rules: rules, handler: hanging(t)}, setup{rules: rules})
+		a.abandon("k")
+		b.store.fail()
+		b.send("other").ran()
+		b.store.heal()
+		time.Sleep(100 * time.Millisecond) // for its claim to be given back
+		b.store.inject(func(_ context.Context, apply func() error) error {
+			b.store.fail()
+			return apply()
+		})
+		b.send("k").refused("STORE_UNAVAILABLE")
+	})
+}

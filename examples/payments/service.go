@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"log/slog"
 	"strings"
 
@@ -8,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/examples/payments/paymentsv1"
 	"github.com/idempotency/idempotency/ext/pgstore"
 )
@@ -36,9 +38,9 @@ func validateIDs(ids ...string) error {
 	return nil
 }
 
-// forCaller passes a status on, and keeps a database's own text in the log.
+// forCaller passes on a status or "already done", and keeps a database's own text in the log.
 func forCaller(err error) error {
-	if _, isStatus := status.FromError(err); isStatus {
+	if _, isStatus := status.FromError(err); isStatus || errors.Is(err, idempotency.ErrAlreadyDone) {
 		return err
 	}
 	slog.Error("the database failed", "error", err)

@@ -147,7 +147,8 @@ func TestTransition(t *testing.T) {
 			{"absent", 9, paid, "status", codes.NotFound},
 		} {
 			err := pay(test.id, test.update, test.column)
-			if status.Code(err) != test.want || errors.Is(err, idempotency.ErrAlreadyDone) != (test.want == codes.AlreadyExists) {
+			done := errors.Is(err, idempotency.ErrAlreadyDone)
+			if done != (test.want == codes.AlreadyExists) || !done && status.Code(err) != test.want {
 				t.Errorf("%s: got %v, want %v", test.name, err, test.want)
 			}
 		}

@@ -13,34 +13,27 @@ import (
 	pb "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
-// ErrAlreadyDone is a handler's word that its work was done before. It carries
-// its status for calls that pass no guard.
-var ErrAlreadyDone error = &statusError{
-	error:  errors.New("idempotency: already done"),
-	status: status.Convert(wire.Refusal(wire.Duplicate, wire.DuplicateMessage)),
-}
+// ErrAlreadyDone is a handler's word that its work was done before. It has no
+// status, because gRPC would find that even among other, failed, errors.
+var ErrAlreadyDone = errors.New("idempotency: already done")
 
-// statusError is an error with the status that gRPC should send for it.
-type statusError struct {
-	error
-	status *status.Status
-}
-
-func (e *statusError) Unwrap() error              { return e.error }
-func (e *statusError) GRPCStatus() *status.Status { return e.status }
+var errDuplicate = wire.Refusal(wire.Duplicate, wire.DuplicateMessage)
 
 // markedError is a handler's word on whether its error is kept.
 type markedError struct {
-	statusError
+	error
 	keep bool
 }
+
+func (e *markedError) Unwrap() error              { return e.error }
+func (e *markedError) GRPCStatus() *status.Status { return wire.StatusOf(e.error) }
 
 // Mark wraps a handler's error without changing its status.
 func Mark(err error, keep bool) error {
 	if err == nil {
 		return nil
 	}
-	return &markedError{statusError{err, wire.StatusOf(err)}, keep}
+	return &markedError{err, keep}
 }
 
 // judge returns the status to keep, or nil to release, and the caller's error.
@@ -100,10 +93,12 @@ func everyBranch(err error, otherwise bool, test func(error) (holds, decided boo
 	return otherwise
 }
 
-// Kept reports whether a handler has marked err with Keep.
+// Kept reports whether a handler has marked err, or a part of it, with Keep.
 func Kept(err error) bool {
-	mark, marked := errors.AsType[*markedError](err)
-	return marked && mark.keep
+	return !everyBranch(err, true, func(link error) (holds, decided bool) {
+		mark, decided := link.(*markedError) //nolint:errorlint // one link of the chain
+		return decided && !mark.keep, decided
+	})
 }
 
 // turnsDown reports whether a status of the handler's own says that the request had no effect.
@@ -115,6 +110,15 @@ func turnsDown(st *status.Status) bool {
 	default:
 		return false
 	}
+}
+
+// Passed returns the caller's error from the handler of a call that the guard
+// had no part in. A proxy's downstream refusal goes through as it is.
+func Passed(err error) error {
+	if alreadyDone(err) {
+		return errDuplicate
+	}
+	return err
 }
 
 // Unguarded returns the caller's error from a guarded method's handler that

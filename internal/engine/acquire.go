@@ -95,7 +95,7 @@ func (w *Work) lead(req *Request, room *room) Result {
 	for swaps, settled := 0, false; swaps < maxSwaps; {
 		if !settled && seen.record.State == record.Claimed && !seen.running() && w.engine.recovering() {
 			// After an outage, a claim's owner needs a moment to be heard again.
-			settled = true
+			settled, w.Contended = true, true
 			if w.sleep(min(recoveryTime, time.Until(w.terms.WaitUntil))) {
 				seen = w.read(req)
 			}
@@ -129,7 +129,7 @@ func (w *Work) firstSight(req *Request, room *room) *sight {
 	latest, pending := room.state()
 	if pending != nil {
 		// Until it lands, the store tells a story that this process knows is old.
-		w.Contended = w.Contended || pending.finishes
+		w.Contended = w.Contended || pending.kind == finishes
 		if err := pending.attempt(); err != nil {
 			return &sight{err: err}
 		}

@@ -103,7 +103,7 @@ func (c *Claim) renew() {
 	}
 
 	sent, pause := time.Now(), w.terms.Lease/renewalsPerLease
-	renewed := write{claim: c, value: next.Encode(), ttl: c.first.TTL, renews: true, strict: c.transactional}
+	renewed := write{claim: c, kind: renews, value: next.Encode(), ttl: c.first.TTL}
 	owned, err := renewed.apply(w.engine.storeContext(sent), w.engine.store)
 	if err != nil {
 		c.report(RenewalFailed, err)
@@ -182,7 +182,7 @@ func (c *Claim) owns(stored []byte, strict bool) bool {
 // Stage writes the outcome through a handler's transaction, and fails with
 // ErrLeaseLost unless that replaces this very claim. value must be unique.
 func (c *Claim) Stage(ctx context.Context, tx store.Store, value []byte) error {
-	staged := write{claim: c, value: value, ttl: c.first.record.Retention, strict: true}
+	staged := write{claim: c, kind: stages, value: value, ttl: c.first.record.Retention}
 	owned, err := staged.apply(ctx, tx)
 	if err != nil {
 		return err

@@ -27,14 +27,21 @@ const (
 
 // write replaces a claim. Any number of attempts, in any order, leave the same record.
 type write struct {
-	claim    *Claim
-	value    []byte
-	ttl      time.Duration
-	restores bool // value is what the claim replaced
-	finishes bool // value is an outcome
-	renews   bool // value is the claim again
-	strict   bool // nothing but the claim itself may be replaced
+	claim *Claim
+	kind  writeKind
+	value []byte
+	ttl   time.Duration
 }
+
+type writeKind int
+
+const (
+	renews writeKind = iota
+	finishes
+	stages // finishes in a handler's transaction
+	vacates
+	restores // vacates by putting back what the claim replaced
+)
 
 // pendingWrite is a write that has failed, and is retried in the background.
 type pendingWrite struct {
@@ -69,7 +76,7 @@ func (c *Claim) Release() {
 }
 
 func (c *Claim) outcome(value []byte) write {
-	return write{claim: c, value: value, ttl: c.first.record.Retention, finishes: true}
+	return write{claim: c, kind: finishes, value: value, ttl: c.first.record.Retention}
 }
 
 // vacancy puts back what the claim replaced, in new bytes, so that a late copy
@@ -79,17 +86,17 @@ func (c *Claim) vacancy() write {
 	switch {
 	case c.lock || prior.State != record.Issued && prior.State != record.Claimed:
 		value, ttl := c.vacant()
-		return write{claim: c, value: value, ttl: ttl}
+		return write{claim: c, kind: vacates, value: value, ttl: ttl}
 	case c.transactional && c.Takeover():
 		value, ttl := Reopen(prior)
-		return write{claim: c, value: value, ttl: ttl}
+		return write{claim: c, kind: vacates, value: value, ttl: ttl}
 	}
 	// A token keeps its end, and an abandoned call stays abandoned.
 	prior.Revision = rand.Uint32()
 	if c.work.hasStarted() {
 		prior.Owner = record.NewOwner() // its former owner has been overruled
 	}
-	return write{claim: c, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent), restores: true}
+	return write{claim: c, kind: restores, value: prior.Encode(), ttl: c.prior.TTL - time.Since(c.sent)}
 }
 
 func (c *Claim) vacant() ([]byte, time.Duration) {
@@ -111,17 +118,19 @@ func Reopen(r record.Record) ([]byte, time.Duration) {
 // apply swaps the value in, and reports false if the name is another's by now.
 func (w write) apply(ctx context.Context, s store.Store) (owned bool, err error) {
 	c := w.claim
+	// A transaction may commit only under a claim that never left the store.
+	strict := w.kind == stages || w.kind == renews && c.transactional
 	c.work.mu.Lock()
 	old := c.last
 	c.work.mu.Unlock()
 	for range maxSwaps {
 		value, ttl := w.value, w.ttl
-		if old == nil && w.restores {
+		if old == nil && w.kind == restores {
 			// It has expired, and must not come back.
 			value, ttl = c.vacant()
 		}
 		current, swapped, err := s.Swap(ctx, c.room.name, old, value, ttl)
-		if errors.Is(err, store.ErrUnreplicated) && !w.finishes && !w.renews {
+		if errors.Is(err, store.ErrUnreplicated) && (w.kind == vacates || w.kind == restores) {
 			return true, nil // a release that a failover forgets only reads as abandoned
 		}
 		if err != nil || swapped {
@@ -131,8 +140,8 @@ func (w write) apply(ctx context.Context, s store.Store) (owned bool, err error)
 		c.work.mu.Lock()
 		staged, retired := c.staged, c.retired
 		c.work.mu.Unlock()
-		if !c.owns(old, w.strict) || w.renews && retired {
-			return (w.renews || !w.strict) && staged != nil && bytes.Equal(old, staged), nil
+		if !c.owns(old, strict) || w.kind == renews && retired {
+			return w.kind != stages && staged != nil && bytes.Equal(old, staged), nil
 		}
 	}
 	return false, errContended
@@ -163,7 +172,7 @@ func (w write) settle(now time.Time) {
 	case err != nil:
 		c.work.noteFailure(err)
 		w.retryInBackground(err)
-	case owned && w.finishes && c.room.hasCompany() && !c.isStaged():
+	case owned && w.kind == finishes && c.room.hasCompany() && !c.isStaged():
 		c.room.publish(see(store.Entry{Value: w.value, TTL: w.ttl}, nil))
 	case !owned && renewing:
 		c.report(LeaseLost, ErrLeaseLost)

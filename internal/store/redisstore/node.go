@@ -162,11 +162,13 @@ func (n *node) requireAcks(b batch, acks *redis.Cmd) {
 		n.nextTrial.Store(nil)
 		return
 	}
+	if err == nil || isReply(err) {
+		n.nextTrial.CompareAndSwap(nil, new(time.Now().Add(trialInterval)))
+	}
 	if err == nil {
 		err = fmt.Errorf("%d of %d replicas acknowledged it", count, n.config.ReplicaAcks)
 	}
 	err = fmt.Errorf("%w: %w", store.ErrUnreplicated, err)
-	n.nextTrial.CompareAndSwap(nil, new(time.Now().Add(trialInterval)))
 	for _, op := range b {
 		if op.swapped {
 			op.result = result{err: err, inDoubt: true}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/ext/idempotencytest"
+	"github.com/idempotency/idempotency/internal/testenv/faultproxy"
 	"github.com/idempotency/idempotency/internal/testenv/testredis"
 )
 
@@ -103,4 +104,15 @@ func TestForeignKeysAreSparedAndShownAsHeld(t *testing.T) {
 			t.Errorf("%s: got %+v, %t, %v", name, current, swapped, err)
 		}
 	}
+}
+
+func TestLostReplyIsNotTakenForAMissingReplica(t *testing.T) {
+	t.Parallel()
+	proxy := faultproxy.Start(t, startSteadySentinel(t, 1).Master().Addr)
+	s := idempotency.NewRedisStore(closing(t, redis.NewClient(&redis.Options{Addr: proxy.Addr})), idempotency.WithReplicaAcks(1))
+	dropped := proxy.DropReply(faultproxy.Containing("wait"))
+	if _, swapped, err := s.Swap(t.Context(), "name", nil, []byte("claim"), time.Hour); !swapped {
+		t.Errorf("the resend failed: %v", err)
+	}
+	<-dropped
 }
