@@ -14,8 +14,10 @@ const (
 	maxBatchOps   = 128
 	maxBatchBytes = 256 << 10
 	// minShare is the least batch worth splitting off for a round trip of its own.
-	minShare = 16
-	maxQueue = 1 << 16
+	minShare   = 16
+	smallCrowd = 8
+	maxYields  = 3
+	maxQueue   = 1 << 16
 
 	// Near a server, a few senders keep both sides busy with large batches. Far
 	// from it, more are needed so that a call does not sit out another's round
@@ -146,13 +148,16 @@ func (l *lane) unlocked(wait func()) {
 // share is the size of a batch that leaves as many callers running in Go as
 // it has waiting on Redis, so that neither side idles.
 func (l *lane) share() int {
+	if l.node.cluster != nil {
+		return maxBatchOps // the other nodes' callers keep Go busy
+	}
 	return min(max(minShare, (l.crowd+1)/2), maxBatchOps)
 }
 
 // enough reports whether the queue should wait for one of so many senders.
 func (l *lane) enough(senders int) bool {
 	wanted := minSenders
-	if l.crowd > minShare && len(l.queue) < l.share() {
+	if l.crowd > smallCrowd && len(l.queue) < l.share() {
 		wanted = 1 // a small batch out of a large crowd is wasteful
 	}
 	return senders >= max(wanted, int(l.distance/senderSpacing)) && time.Since(l.lastSend) < stallTime
@@ -185,10 +190,7 @@ func (l *lane) drain(b batch) batch {
 			if l.gathering || l.enough(l.trips) {
 				return b
 			}
-			// Callers that are ready to run get to join this batch.
-			l.gathering = true
-			l.unlocked(runtime.Gosched)
-			l.gathering = false
+			l.gather()
 		}
 		if len(l.queue) > 0 && !l.node.trusted.Load() {
 			continue
@@ -204,6 +206,18 @@ func (l *lane) drain(b batch) batch {
 		})
 		l.unlocked(b.deliver)
 	}
+}
+
+// gather lets callers that are ready to run join the next batch.
+func (l *lane) gather() {
+	l.gathering = true
+	for range maxYields {
+		before := len(l.queue)
+		if l.unlocked(runtime.Gosched); len(l.queue) == before || len(l.queue) >= l.share() {
+			break
+		}
+	}
+	l.gathering = false
 }
 
 // probe leaves operations in the queue, so that those which fail or time out
