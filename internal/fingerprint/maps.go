@@ -66,7 +66,12 @@ func (e *encoder) sortEntries(entry *Plan, lo, hi, depth int) (int, error) {
 		}
 		return bytes.Compare(e.value(a.text), e.value(b.text))
 	}
-	slices.SortFunc(entries, func(a, b keyed) int { return cmp.Or(byKey(&a, &b), cmp.Compare(a.start, b.start)) })
+	slices.SortFunc(entries, func(a, b keyed) int {
+		if order := byKey(&a, &b); order != 0 {
+			return order
+		}
+		return cmp.Compare(a.start, b.start)
+	})
 	for i := range entries {
 		if i == len(entries)-1 || byKey(&entries[i], &entries[i+1]) != 0 {
 			e.items[lo] = entries[i].item
