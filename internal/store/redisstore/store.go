@@ -97,7 +97,8 @@ func (s *Store) do(ctx context.Context, req request) result {
 			return r
 		}
 		inDoubt = inDoubt || r.inDoubt
-		if ctx.Err() != nil {
+		// A read can time out before the context's own timer has run.
+		if deadline, ok := ctx.Deadline(); ctx.Err() != nil || ok && time.Until(deadline) <= 0 {
 			break
 		}
 		if s.cluster != nil && isRedirect(r.err) {
