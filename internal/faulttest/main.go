@@ -3,7 +3,9 @@ package faulttest
 import (
 	"flag"
 	"log"
+	"os"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9/logging"
 	"go.uber.org/goleak"
@@ -17,6 +19,14 @@ func Main(m *testing.M) {
 	if err := flag.Set("test.parallel", "6"); err != nil {
 		log.Fatal(err)
 	}
-	// A pool that is redialling notices its Close only after a second's sleep.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
+	code := m.Run()
+	// A round trip or a redial that was under way takes a second or two to end.
+	leak := goleak.Find()
+	for end := time.Now().Add(10 * time.Second); leak != nil && time.Now().Before(end); {
+		leak = goleak.Find()
+	}
+	if leak != nil {
+		log.Fatal(leak)
+	}
+	os.Exit(code)
 }
