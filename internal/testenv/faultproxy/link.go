@@ -68,6 +68,11 @@ func (l *link) forwardRequests() {
 			continue
 		}
 		l.obey(l.proxy.judge(buffer[:n]))
+		select {
+		case <-l.closed:
+			return // the socket may not be closed yet, and a cut loses what is held
+		default:
+		}
 		if _, err := l.server.Write(buffer[:n]); err != nil {
 			return
 		}
