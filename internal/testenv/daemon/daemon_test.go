@@ -11,7 +11,7 @@ import (
 
 func shell(t *testing.T, script string) (*Process, error) {
 	return Start(Spec{
-		Cmd:     exec.Command("sh", "-c", script),
+		Cmd:     exec.Command("/bin/sh", "-c", script),
 		LogFile: filepath.Join(t.TempDir(), "log"),
 		Ready:   "serving",
 		Stop:    syscall.SIGKILL,
