@@ -73,7 +73,7 @@ func TestVerdicts(t *testing.T) {
 }
 
 func TestDownstreamDuplicateIsNotAcknowledged(t *testing.T) {
-	failed := errors.Join(status.Error(codes.Unavailable, "one item failed"), wire.Refusal(wire.Duplicate, wire.DuplicateMessage))
+	failed := errors.Join(status.Error(codes.Unavailable, "one item failed"), wire.ErrDuplicate)
 	got := newKind[int](t, newGuard(t), release).Do(t.Context(), message, func(context.Context) (int, error) { return 0, failed })
 	if got.Verdict != jobs.Redeliver || !errors.Is(got.Err, failed) {
 		t.Errorf("got %+v", got)

@@ -17,8 +17,6 @@ import (
 // status, because gRPC would find that even among other, failed, errors.
 var ErrAlreadyDone = errors.New("idempotency: already done")
 
-var errDuplicate = wire.Refusal(wire.Duplicate, wire.DuplicateMessage)
-
 // markedError is a handler's word on whether its error is kept.
 type markedError struct {
 	error
@@ -116,7 +114,7 @@ func turnsDown(st *status.Status) bool {
 // had no part in. A proxy's downstream refusal goes through as it is.
 func Passed(err error) error {
 	if alreadyDone(err) {
-		return errDuplicate
+		return wire.ErrDuplicate
 	}
 	return err
 }

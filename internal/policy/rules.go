@@ -37,7 +37,7 @@ func (p *Policy) applyRules(r *pb.MethodRules) error {
 	p.Token, p.Transactional = r.GetToken(), r.GetTransactional()
 	p.TakeOver = p.Transactional || r.GetOnAbandoned() == pb.OnAbandoned_ON_ABANDONED_RUN_AGAIN
 	p.RunWhenStoreDown = r.GetOnStoreDown() == pb.OnStoreDown_ON_STORE_DOWN_RUN_UNGUARDED
-	p.Duplicate = wire.Refusal(wire.Duplicate, wire.DuplicateMessage)
+	p.Duplicate = wire.ErrDuplicate
 	if message := r.GetMessage(); message != "" {
 		p.Duplicate = wire.Refusal(wire.Duplicate, strings.ToValidUTF8(message, "?"))
 	}

@@ -33,8 +33,8 @@ const (
 	RequestInvalid   = "REQUEST_INVALID"
 )
 
-// DuplicateMessage is the text of a Duplicate unless its method has another.
-const DuplicateMessage = "This request was already completed."
+// ErrDuplicate is the Duplicate answer of a method with no message of its own.
+var ErrDuplicate = Refusal(Duplicate, "This request was already completed.")
 
 var reasonCodes = map[string]codes.Code{
 	Duplicate:        codes.AlreadyExists,
