@@ -118,26 +118,26 @@ const (
 )
 
 func (s shop) Guarded(ctx context.Context, request *testpb.Request) (*testpb.Response, error) {
-	var todo script
-	if _, err := fmt.Sscanf(metadata.ValueFromIncomingContext(ctx, scriptEntry)[0], scriptFormat, &todo.attempt, &todo.ending, &todo.delay); err != nil {
+	var plan script
+	if _, err := fmt.Sscanf(metadata.ValueFromIncomingContext(ctx, scriptEntry)[0], scriptFormat, &plan.attempt, &plan.ending, &plan.delay); err != nil {
 		log.Fatal(err)
 	}
 	caller := slices.Index(callers, metadata.ValueFromIncomingContext(ctx, callerEntry)[0])
 	op := opID(int(request.GetQuantity())*len(callers) + caller)
 
-	s.note(entry{op, todo.attempt, began})
-	time.Sleep(todo.delay)
-	s.note(entry{op, todo.attempt, todo.ending})
+	s.note(entry{op, plan.attempt, began})
+	time.Sleep(plan.delay)
+	s.note(entry{op, plan.attempt, plan.ending})
 
-	switch todo.ending {
+	switch plan.ending {
 	case released:
-		return nil, status.Error(releasedCode, strconv.Itoa(int(todo.attempt)))
+		return nil, status.Error(releasedCode, strconv.Itoa(int(plan.attempt)))
 	case kept:
-		return nil, status.Error(keptCode, strconv.Itoa(int(todo.attempt)))
+		return nil, status.Error(keptCode, strconv.Itoa(int(plan.attempt)))
 	case panicked:
 		panic(scriptedPanic{})
 	}
-	return &testpb.Response{Run: int64(todo.attempt)}, nil
+	return &testpb.Response{Run: int64(plan.attempt)}, nil
 }
 
 func (s shop) note(e entry) {
