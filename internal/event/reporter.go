@@ -30,6 +30,11 @@ type history struct {
 	skipped int
 }
 
+// Listens reports whether a call's event would go anywhere.
+func (r *Reporter) Listens(ctx context.Context) bool {
+	return len(r.Observers) > 0 || r.Logger.Enabled(ctx, slog.LevelDebug)
+}
+
 // Report passes an event to the observers, and logs a call's at debug level.
 func (r *Reporter) Report(ctx context.Context, e Event, labels slog.Attr) {
 	if !e.Background && r.Logger.Enabled(ctx, slog.LevelDebug) {

@@ -13,26 +13,26 @@ import (
 
 // acquire takes the call's key and then its locks, so that a duplicate does
 // not wait for them. Unless it succeeds, it gives the key back.
-func (c *Call) acquire(resources []policy.Resource) (err error) {
+func (c *Call) acquire(details []byte, resources []policy.Resource) (err error) {
 	p := c.Policy
 	if deadline, ok := c.caller.Deadline(); ok && !deadline.After(c.start) {
 		return context.DeadlineExceeded
 	}
 	ready := false
 	if c.Target.Name != "" {
-		request := &lease.Request{
-			Name: c.Target.Name, Fingerprint: c.Target.Fingerprint, Retention: c.Target.Retention, Details: c.details.Encode(),
+		c.claim = lease.Request{
+			Name: c.Target.Name, Fingerprint: c.Target.Fingerprint, Retention: c.Target.Retention, Details: details,
 			TakeOver: p.TakeOver, NeedsToken: p.Token, Transactional: p.Transactional, LocalIfStoreDown: p.RunWhenStoreDown,
 			NoReplay: !c.wantsResponse(), Large: p.MaxResponseBytes > store.LargeValue,
 		}
 		// A duplicate then has the lock for a moment, which would get calls that do not wait refused.
 		if len(resources) > 0 && p.Wait > 0 && !p.RunWhenStoreDown {
-			request.NextLock = lockName(resources[0])
+			c.claim.NextLock = lockName(resources[0])
 		}
 		if p.Resumable {
-			request.Resume = c.resume
+			c.claim.Resume = c.resume
 		}
-		if c.lease, err = c.holder.Acquire(request); err != nil {
+		if c.lease, err = c.holder.Acquire(&c.claim); err != nil {
 			return err
 		}
 		defer func() {
@@ -62,7 +62,7 @@ func (c *Call) lock(resources []policy.Resource) error {
 		return nil
 	}
 	beforeWait := func() {
-		if c.lease != nil && !c.Takeover() && !c.details.GetNotStarted() {
+		if c.lease != nil && !c.Takeover() && !c.claimDetails().GetNotStarted() {
 			c.details.NotStarted = true
 			_ = c.lease.Update(c.details.Encode()) // if this fails, a crash only reads as abandoned
 		}

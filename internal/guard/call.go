@@ -14,14 +14,14 @@ import (
 // Call is the state of one Do. A handler finds it in its context.
 type Call struct {
 	Request
-	Target Target
-	guard  *Guard
-	caller context.Context
-	start  time.Time
-	result Result
-	// details go into the claim, and labels into the log.
-	details *record.Details
-	labels  slog.Attr
+	Target  Target
+	guard   *Guard
+	caller  context.Context
+	start   time.Time
+	result  Result
+	labels  slog.Attr       // for the log
+	details *record.Details // see claimDetails
+	claim   lease.Request
 
 	// These are set before the handler starts.
 	ctx      context.Context // decides when the handler is cancelled

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/record"
 )
@@ -18,24 +19,39 @@ var serverName = sync.OnceValue(func() []byte {
 	return fmt.Appendf(nil, "%.64s/%d", host, os.Getpid())
 })
 
-// describe gathers what the call's claim and log lines say about it, so that an
-// operator can tell which call is stuck. It is never a key, a caller or an unmarked field.
-func (c *Call) describe() {
-	c.details = &record.Details{
-		Method: []byte(c.Policy.Method), StartTime: c.start.UnixMilli(), Server: serverName(),
-		TraceId: c.guard.TraceID(c.caller), Labels: c.Policy.LabelsOf(c.Message),
+// describe returns the details of the call's claim, and sets the labels of its log lines.
+// They tell an operator which call is stuck, and never hold a key, a caller or an unmarked field.
+func (c *Call) describe() []byte {
+	var rest *record.Details
+	if labels := c.Policy.LabelsOf(c.Message); labels != nil || c.Policy.Resumable {
+		rest = &record.Details{Labels: labels}
 	}
 	if c.Policy.Resumable {
 		seed := record.NewOwner()
-		c.details.Journal = &record.Journal{Seed: seed[:], Caller: c.Target.Identity.Caller(c.Target.Scope)}
+		rest.Journal = &record.Journal{Seed: seed[:], Caller: c.Target.Identity.Caller(c.Target.Scope)}
 	}
 	var labels []slog.Attr
-	for _, label := range c.details.GetLabels() {
+	for _, label := range rest.GetLabels() {
 		labels = append(labels, slog.String(string(label.GetName()), string(label.GetValue())))
 	}
 	if labels != nil {
 		c.labels = slog.GroupAttrs("labels", labels...)
 	}
+	return record.NewDetails(c.Policy.Method, c.start, serverName(), c.guard.TraceID(c.caller), rest)
+}
+
+// claimDetails returns the details of the call's lease, to be changed and stored again.
+func (c *Call) claimDetails() *record.Details {
+	if c.details == nil {
+		c.details, _ = (&record.Record{Details: c.lease.Details()}).ReadDetails() // this call encoded them
+	}
+	return c.details
+}
+
+// detailsAfter returns the encoded details of a run that has failed.
+func (c *Call) detailsAfter(failure *status.Status) []byte {
+	c.claimDetails().Code = uint32(failure.Code())
+	return c.details.Encode()
 }
 
 // traceParent returns the trace id in a W3C traceparent entry, or nil. Zeros are no id.

@@ -67,15 +67,16 @@ func (c *Call) do(handler Handler) {
 		defer stop()
 	}
 	defer c.cancel(nil)
+	details := c.describe()
 	if err = c.openHolder(); err == nil {
 		defer c.holder.Close()
-		err = c.acquire(resources)
+		err = c.acquire(details, resources)
 	}
 	if err != nil {
 		c.answer(err)
 		return
 	}
-	defer context.AfterFunc(c.caller, c.callerLeft)()
+	c.watchCaller()
 	c.run(handler)
 }
 
@@ -103,14 +104,13 @@ func (c *Call) identify() ([]policy.Resource, error) {
 
 func (c *Call) openHolder() error {
 	p := c.Policy
-	c.describe()
 	return c.guard.Leases.Open(c.caller, &c.holder, lease.Terms{Method: p.Method, Labels: c.labels, Lease: p.Lease, WaitUntil: c.waitUntil(), Owner: c})
 }
 
 // answer sets the result of a call whose handler will not run.
 func (c *Call) answer(cause error) {
-	if finished, ok := errors.AsType[*lease.FinishedError](cause); ok {
-		c.result = c.replay(&finished.Record)
+	if finished, ok := errors.AsType[lease.FinishedError](cause); ok {
+		c.result = c.replay(finished.Record)
 	} else {
 		c.result = c.refuse(cause)
 	}
@@ -126,6 +126,9 @@ func (c *Call) waitUntil() time.Time {
 }
 
 func (c *Call) report() {
+	if !c.guard.Reporter.Listens(c.caller) {
+		return
+	}
 	e := event.Event{
 		Method: c.Policy.Method, Outcome: c.result.Outcome, Record: c.Target.Name,
 		Elapsed: time.Since(c.start), Waited: c.holder.Waited.Total(), StoreTime: c.holder.StoreTime.Total(),

@@ -22,9 +22,17 @@ func (c *Call) detach() (stop context.CancelFunc) {
 	return stop
 }
 
-// callerLeft cancels the handler one grace later. If the handler is still running
+func (c *Call) watchCaller() {
+	if c.journal != nil {
+		c.holder.WatchCaller(0) // it may get no grace
+	} else {
+		c.holder.WatchCaller(c.Policy.Grace)
+	}
+}
+
+// CallerLeft cancels the handler one grace later. If the handler is still running
 // one lease after that, it counts as hung.
-func (c *Call) callerLeft() {
+func (c *Call) CallerLeft() {
 	c.holder.GiveUpIn(c.Policy.Grace + c.Policy.Lease)
 	if c.journal != nil && !c.journal.deservesGrace(c.ctx) {
 		c.cancel(context.Cause(c.caller))

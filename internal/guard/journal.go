@@ -59,7 +59,7 @@ func (c *Call) resume(r *record.Record) ([]byte, error) {
 	switch last := details.GetJournal().LastStep(); {
 	case err != nil:
 		return nil, lease.ErrUnreadable
-	case !bytes.Equal(details.GetJournal().GetCaller(), c.details.GetJournal().GetCaller()):
+	case !bytes.Equal(details.GetJournal().GetCaller(), c.Target.Identity.Caller(c.Target.Scope)):
 		// Its steps went out with the first caller's credentials, so other services
 		// would not recognise their keys from this one.
 		return nil, wire.Refusal(wire.KeyReused, "this idempotency key belongs to another caller's unfinished call")
@@ -67,17 +67,14 @@ func (c *Call) resume(r *record.Record) ([]byte, error) {
 		// The claim is left as it is, so that an owner who is only slow can finish.
 		return nil, wire.Refusal(wire.OutcomeUnknown, fmt.Sprintf("the step %q may have taken effect, and cannot be run again", last.GetName()))
 	}
-	details.Server, details.TraceId, details.Code = c.details.GetServer(), c.details.GetTraceId(), 0
+	details.Server, details.TraceId, details.Code = serverName(), c.guard.TraceID(c.caller), 0
 	return details.Encode(), nil
 }
 
 // openJournal takes the journal from the claim, which may have resumed another.
 func openJournal(c *Call) *journal {
-	if c.lease.Takeover() {
-		c.details, _ = (&record.Record{Details: c.lease.Details()}).ReadDetails() // as resume encoded them
-	}
 	c.Target.Identity.KeepCipher()
-	j := &journal{call: c, Journal: c.details.GetJournal()}
+	j := &journal{call: c, Journal: c.claimDetails().GetJournal()}
 	j.begun.Store(j.LastStep() != nil)
 	return j
 }

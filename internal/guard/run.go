@@ -95,8 +95,7 @@ func (c *Call) settleFailure(disposition disposition, err error) Result {
 		return Result{Outcome: event.Released, Err: &statusError{unmarked(err), c.guard.unfinishedStatus(err)}}
 	case unfinished:
 		st := c.guard.unfinishedStatus(err)
-		c.details.Code = uint32(st.Code())
-		if c.lease.Suspend(c.details.Encode()) && c.journal.rejects(err) {
+		if c.lease.Suspend(c.detailsAfter(st)) && c.journal.rejects(err) {
 			return Result{Outcome: event.Unfinished, Err: c.guard.passOn(err)}
 		}
 		// A call that cannot resume counts under its reason, since it needs a person and not a retry.
@@ -162,8 +161,7 @@ func (c *Call) failure(st *status.Status) []byte {
 	} else if c.Policy.Shared {
 		stored.PrivateTo = c.Target.Identity.Caller(c.Target.Scope)
 	}
-	c.details.Code = uint32(st.Code())
-	r := record.Record{State: record.Failed, Fingerprint: c.Target.Fingerprint, Details: c.details.Encode()}
+	r := record.Record{State: record.Failed, Fingerprint: c.Target.Fingerprint, Details: c.detailsAfter(st)}
 	return r.Seal(&c.Target.Identity, answer.EncodeFailure(st, stored))
 }
 

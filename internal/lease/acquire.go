@@ -104,7 +104,7 @@ func (h *Holder) lead(req *Request, q *waitQueue) (*Lease, error) {
 			return nil, h.caller.Err()
 		case local:
 			h.noteFailure(obstacle)
-			l := newLease(h, req, q, absent)
+			l := newLease(h, req, q, absent, time.Now())
 			l.storeErr = obstacle
 			return l.start(), nil
 		case obstacle == nil:
@@ -167,7 +167,8 @@ func (h *Holder) claim(req *Request, q *waitQueue, prior *observation) (*Lease, 
 	case h.manager.backlogged():
 		return nil, failed(errBacklog)
 	}
-	l := newLease(h, req, q, prior)
+	sent := time.Now()
+	l := newLease(h, req, q, prior, sent)
 	// A call that would run without the store is better off with a claim on the primary alone.
 	s := h.store(store.Hints{MayForget: req.LocalIfStoreDown, Done: record.Marker(req.Fingerprint), DoneSuffices: req.NoReplay, Large: req.Large})
 	var awaitClock func() error
@@ -177,8 +178,7 @@ func (h *Holder) claim(req *Request, q *waitQueue, prior *observation) (*Lease, 
 			awaitClock = l.readClock()
 		}
 	}
-	sent := time.Now()
-	entry, swapped, err := s.Swap(h.caller, req.Name, prior.Value, l.written, l.ttl())
+	entry, swapped, err := s.swap(sent, req.Name, prior.Value, l.written, l.ttl())
 	if awaitClock != nil && awaitClock() != nil && swapped {
 		err = errNoClock
 	}
@@ -215,7 +215,7 @@ func (h *Holder) read(req *Request) *observation {
 
 func (h *Holder) get(name string) *observation {
 	sent := time.Now()
-	seen := observe(h.store(store.Hints{}).Get(h.caller, name))
+	seen := observe(h.store(store.Hints{}).get(sent, name))
 	seen.readAt = sent
 	return seen
 }

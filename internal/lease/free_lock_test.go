@@ -41,7 +41,8 @@ func (s hooked) Swap(ctx context.Context, name string, old, value []byte, ttl ti
 
 type nobody struct{}
 
-func (nobody) LeaseLost() {}
+func (nobody) LeaseLost()  {}
+func (nobody) CallerLeft() {}
 
 func server(s store.Store, observers ...func(context.Context, event.Event)) *Manager {
 	return NewManager(s, time.Second, &event.Reporter{Logger: slog.New(slog.DiscardHandler), Observers: observers})
@@ -168,7 +169,7 @@ func TestDuplicateDoesNotWaitForTheLocksNode(t *testing.T) {
 		h, start := open(m, 5*time.Second), time.Now()
 		_, err := h.Acquire(keyWithLock())
 		h.Close()
-		if took := time.Since(start); took > 0 || !errors.As(err, new(*FinishedError)) {
+		if took := time.Since(start); took > 0 || !errors.As(err, new(FinishedError)) {
 			t.Errorf("got %v after %v", err, took)
 		}
 	})

@@ -18,8 +18,11 @@ type Terms struct {
 	Lease  time.Duration
 	// WaitUntil is when the call stops waiting for other calls.
 	WaitUntil time.Time
-	// Owner is told when one of the leases is lost.
-	Owner interface{ LeaseLost() }
+	// Owner is told when one of the leases is lost, and after WatchCaller when the caller leaves.
+	Owner interface {
+		LeaseLost()
+		CallerLeft()
+	}
 }
 
 // Holder acquires one call's leases: at most one key, and any number of locks.
@@ -42,10 +45,13 @@ type Holder struct {
 	// then go straight to the background, which spares it a second timeout.
 	failure atomic.Pointer[error]
 
-	mu     sync.Mutex // guards the rest
-	latest *Lease     // through which the earlier ones are found
-	hung   *time.Timer
-	closed bool
+	watch deferral
+
+	mu      sync.Mutex // guards the rest
+	latest  *Lease     // through which the earlier ones are found
+	unwatch func() bool
+	hung    *time.Timer
+	closed  bool
 }
 
 // Stopwatch adds up time that any goroutine may spend.
@@ -66,6 +72,21 @@ func (m *Manager) Open(caller context.Context, h *Holder, terms Terms) error {
 	return nil
 }
 
+// WatchCaller has the owner told if the caller leaves before Close. An owner that
+// would then wait a while, its grace, may be told a twentieth of that late.
+func (h *Holder) WatchCaller(grace time.Duration) {
+	h.watch.owner = h
+	h.manager.timers.add(&h.watch, grace)
+}
+
+func (h *Holder) startTimers() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.closed {
+		h.unwatch = context.AfterFunc(h.caller, h.terms.Owner.CallerLeft)
+	}
+}
+
 // GiveUpIn stops renewing the leases after d, so that a call which hangs stops
 // reading as running. It can still settle them unless they are taken over.
 func (h *Holder) GiveUpIn(d time.Duration) {
@@ -83,9 +104,13 @@ func (h *Holder) GiveUpIn(d time.Duration) {
 // Close releases the locks, all at once. The key must be settled first.
 func (h *Holder) Close() {
 	defer h.manager.holders.Add(-1)
+	h.watch.withdraw()
 	h.mu.Lock()
 	if h.closed = true; h.hung != nil {
 		h.hung.Stop()
+	}
+	if h.unwatch != nil {
+		h.unwatch()
 	}
 	h.mu.Unlock()
 	h.dropEarlyLock()
@@ -116,7 +141,7 @@ func alongside(f func()) (wait func()) {
 }
 
 func (h *Holder) store(hints store.Hints) *paced {
-	return &paced{h.manager, h.sender(), hints}
+	return &paced{h.manager, h.caller, h.sender(), hints}
 }
 
 // sender puts a call that has a lease ahead of new ones.

@@ -27,6 +27,7 @@ type Lease struct {
 	prior    *observation // what the claim replaced
 	began    time.Time    // no later than the store began counting the lease
 	storeErr error        // set for a local lease
+	timers   deferral
 
 	// mu guards the rest. It is never held across a store operation, so a slow
 	// renewal cannot hold up the outcome.
@@ -42,8 +43,8 @@ type Lease struct {
 	expiryTimer *time.Timer // of a lock or a resumable call
 }
 
-func newLease(h *Holder, req *Request, q *waitQueue, prior *observation) *Lease {
-	l := &Lease{holder: h, queue: q, request: req, prior: prior, began: time.Now()}
+func newLease(h *Holder, req *Request, q *waitQueue, prior *observation, now time.Time) *Lease {
+	l := &Lease{holder: h, queue: q, request: req, prior: prior, began: now}
 	l.claim = record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: record.NewOwner(), Retention: req.Retention, Details: req.Details}
 	if req.Resume != nil && prior.Status == record.StatusUnfinished {
 		l.claim.Details, _ = req.Resume(&prior.Record) // which obstacle has seen succeed
@@ -111,8 +112,26 @@ func (l *Lease) Fence() (number int64, held bool) {
 func (l *Lease) start() *Lease {
 	h, term := l.holder, l.holder.terms.Lease
 	l.queue.nextPoll, l.queue.pollInterval = time.Time{}, 0
-	l.mu.Lock()
 	l.held, l.leading, l.keptUntil = true, true, l.began.Add(l.leastLife())
+	age := time.Since(l.began)
+	l.timers.owner = l
+	h.manager.timers.add(&l.timers, term/renewalsPerLease-age)
+	if h.add(l); !h.tentative {
+		l.announce()
+	}
+	if l.request.lock != nil && age >= term {
+		l.lose() // now, because the timer might not fire before the handler starts
+	}
+	return l
+}
+
+func (l *Lease) startTimers() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.held {
+		return
+	}
+	term := l.holder.terms.Lease
 	if l.storeErr == nil {
 		l.renewTimer = time.AfterFunc(time.Until(l.began.Add(term/renewalsPerLease)), l.renew)
 	}
@@ -122,14 +141,6 @@ func (l *Lease) start() *Lease {
 		// of any other key is left to finish late.
 		l.expiryTimer = time.AfterFunc(time.Until(l.began.Add(term)), l.lose)
 	}
-	l.mu.Unlock()
-	if h.add(l); !h.tentative {
-		l.announce()
-	}
-	if l.request.lock != nil && time.Since(l.began) >= term {
-		l.lose() // now, because the timer might not fire before the handler starts
-	}
-	return l
 }
 
 func (l *Lease) announce() {
@@ -166,6 +177,7 @@ func (l *Lease) renew() {
 
 // stopRenewing reports whether the lease was held until now.
 func (l *Lease) stopRenewing() (was bool) {
+	l.timers.withdraw()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, timer := range []*time.Timer{l.renewTimer, l.expiryTimer} {

@@ -60,7 +60,8 @@ func (f *fixture) holder() *Holder {
 	return h
 }
 
-func (f *fixture) LeaseLost() { f.lost.Add(1) }
+func (f *fixture) LeaseLost()  { f.lost.Add(1) }
+func (f *fixture) CallerLeft() {}
 
 func (f *fixture) acquire() *Lease {
 	l, err := f.holder().Acquire(&key)

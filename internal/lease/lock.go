@@ -75,6 +75,6 @@ func (h *Holder) readLock(req *Request) *observation {
 // reserve tries to replace a reservation. The next poll shows whether it did.
 func (h *Holder) reserve(name string, old []byte, ticket int64, ttl time.Duration) (value []byte) {
 	value = (&record.Record{State: record.Vacant, Owner: record.NewOwner(), Fence: ticket}).Encode()
-	_, _, _ = h.store(store.Hints{MayForget: true}).Swap(h.caller, name+"-next", old, value, ttl)
+	_, _, _ = h.store(store.Hints{MayForget: true}).swap(time.Now(), name+"-next", old, value, ttl)
 	return value
 }

@@ -42,6 +42,7 @@ type Manager struct {
 	warn      func(error) // for store.Hints
 	deadlines store.Deadlines
 	queues    waitQueues
+	timers    deferredTimers
 	retries   retryQueue
 	releases  lastReleases
 
@@ -73,7 +74,7 @@ func (m *Manager) Issue(ctx context.Context, name string, lifetime time.Duration
 		return ctx.Err()
 	}
 	token := record.Record{State: record.Issued, Owner: record.NewOwner()}
-	_, swapped, err := (&paced{manager: m}).Swap(ctx, name, nil, token.Encode(), lifetime)
+	_, swapped, err := (&paced{manager: m, caller: ctx}).swap(time.Now(), name, nil, token.Encode(), lifetime)
 	if err == nil && !swapped {
 		return errContended
 	}

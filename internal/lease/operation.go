@@ -35,12 +35,13 @@ func (op *operation) Value(key any) any {
 // paced is the store as one sender uses it. Each operation takes at most one store timeout.
 type paced struct {
 	manager *Manager
+	caller  context.Context
 	by      sender
 	hints   store.Hints
 }
 
-func (p *paced) Get(caller context.Context, name string) (_ store.Entry, err error) {
-	op := p.begin(caller)
+func (p *paced) get(now time.Time, name string) (_ store.Entry, err error) {
+	op := p.begin(now)
 	if op == nil {
 		return store.Entry{}, errOverloaded
 	}
@@ -48,8 +49,8 @@ func (p *paced) Get(caller context.Context, name string) (_ store.Entry, err err
 	return p.manager.store.Get(op, name)
 }
 
-func (p *paced) Swap(caller context.Context, name string, old, value []byte, ttl time.Duration) (_ store.Entry, _ bool, err error) {
-	op := p.begin(caller)
+func (p *paced) swap(now time.Time, name string, old, value []byte, ttl time.Duration) (_ store.Entry, _ bool, err error) {
+	op := p.begin(now)
 	if op == nil {
 		return store.Entry{}, false, errOverloaded
 	}
@@ -58,9 +59,9 @@ func (p *paced) Swap(caller context.Context, name string, old, value []byte, ttl
 }
 
 // begin returns nil if the pacer has no room for the operation.
-func (p *paced) begin(caller context.Context) *operation {
-	m, now := p.manager, time.Now()
-	op := &operation{m.deadlines.Bound(caller, now, m.timeout, m.timeout/50), p.hints, turn{by: p.by}}
+func (p *paced) begin(now time.Time) *operation {
+	m := p.manager
+	op := &operation{m.deadlines.Bound(p.caller, now, m.timeout, m.timeout/50), p.hints, turn{by: p.by}}
 	sendWithin, admitted := m.pacer.begin(&op.turn, now)
 	if !admitted {
 		return nil

@@ -211,7 +211,7 @@ func BenchmarkPacingAnOperation(b *testing.B) {
 	b.ReportAllocs()
 	b.RunParallel(func(pb *testing.PB) {
 		for pb.Next() {
-			_, _ = (&paced{manager: m}).Get(b.Context(), "name")
+			_, _ = (&paced{manager: m, caller: b.Context()}).get(time.Now(), "name")
 		}
 	})
 }

@@ -40,7 +40,7 @@ type Request struct {
 // replaceable reports whether another call may take the name once the lease lapses.
 func (r *Request) replaceable() bool { return r.TakeOver || r.Resume != nil }
 
-// Why a request gets no lease. It may also get a [*FinishedError], a
+// Why a request gets no lease. It may also get a [FinishedError], a
 // [*StoreError], or the error of its caller's context.
 var (
 	ErrRunning    = errors.New("another call holds the lease")
@@ -51,9 +51,9 @@ var (
 )
 
 // FinishedError means that an earlier call has recorded its outcome.
-type FinishedError struct{ Record record.Record }
+type FinishedError struct{ Record *record.Record }
 
-func (*FinishedError) Error() string { return "an earlier call has finished" }
+func (FinishedError) Error() string { return "an earlier call has finished" }
 
 // StoreError means that the store did not answer.
 type StoreError struct{ Err error }
@@ -94,7 +94,7 @@ func (r *Request) obstacle(seen *observation) error {
 		case seen.Fingerprint != r.Fingerprint:
 			return ErrReused
 		case seen.Finished():
-			return &FinishedError{seen.Record}
+			return FinishedError{&seen.Record}
 		case seen.running():
 			return ErrRunning
 		case seen.Status == record.StatusUnfinished && r.Resume != nil:

@@ -57,7 +57,9 @@ func (l *Lease) Stage(ctx context.Context, tx store.Store, value []byte) error {
 	l.mu.Unlock()
 	w := l.outcome(value)
 	w.needsClaim = true
-	return l.swap(ctx, tx.Swap, &w)
+	return l.swap(func(_ time.Time, name string, old, value []byte, ttl time.Duration) (store.Entry, bool, error) {
+		return tx.Swap(ctx, name, old, value, ttl)
+	}, &w)
 }
 
 // Committed ends a lease whose staged outcome is in the store.

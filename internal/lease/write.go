@@ -2,7 +2,6 @@ package lease
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"time"
 
@@ -51,15 +50,15 @@ func needsRetry(err error) bool {
 
 // send makes w in the guard's own store.
 func (l *Lease) send(by sender, w *write) error {
-	s := paced{l.holder.manager, by, store.Hints{MayForget: w.mayForget}}
-	return l.swap(l.holder.caller, s.Swap, w)
+	s := paced{l.holder.manager, l.holder.caller, by, store.Hints{MayForget: w.mayForget}}
+	return l.swap(s.swap, w)
 }
 
-// swapFunc is a store's Swap.
-type swapFunc func(ctx context.Context, name string, old, value []byte, ttl time.Duration) (store.Entry, bool, error)
+// swapFunc is a store's Swap, which is also told the time.
+type swapFunc func(now time.Time, name string, old, value []byte, ttl time.Duration) (store.Entry, bool, error)
 
 // swap makes w. It returns ErrLost if the name is another call's by now.
-func (l *Lease) swap(ctx context.Context, swap swapFunc, w *write) error {
+func (l *Lease) swap(swap swapFunc, w *write) error {
 	l.mu.Lock()
 	acknowledged := l.written
 	l.mu.Unlock()
@@ -70,7 +69,7 @@ func (l *Lease) swap(ctx context.Context, swap swapFunc, w *write) error {
 		if value == nil {
 			return ErrLost
 		}
-		current, swapped, err := swap(ctx, l.request.Name, expected, value, ttl)
+		current, swapped, err := swap(sent, l.request.Name, expected, value, ttl)
 		switch {
 		case w.kind == release && errors.Is(err, store.ErrUnreplicated) && (w.mayForget || time.Since(l.began) > replicaPatience):
 			return nil // if a failover forgets it, the call only reads as abandoned

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
 )
 
 const (
@@ -106,29 +105,6 @@ func (r *Record) header(room int) []byte {
 	}
 	return b
 }
-
-// ReadDetails decodes r's details, which are empty in format 1.
-func (r *Record) ReadDetails() (*Details, error) {
-	details := new(Details)
-	return details, proto.Unmarshal(r.Details, details)
-}
-
-// Encode returns the value of Record.Details.
-func (d *Details) Encode() []byte {
-	b, _ := proto.Marshal(d) // numbers and bytes always encode
-	return b
-}
-
-// LastStep returns nil if no step has begun.
-func (j *Journal) LastStep() *Step {
-	if steps := j.GetSteps(); len(steps) > 0 {
-		return steps[len(steps)-1]
-	}
-	return nil
-}
-
-// OnceInDoubt reports whether s may have taken effect, and so must not run again.
-func (s *Step) OnceInDoubt() bool { return s.GetOnce() && s.GetState() == Step_STATE_IN_DOUBT }
 
 // Decode reads a stored record. The result shares b's memory.
 func Decode(b []byte) (Record, error) {

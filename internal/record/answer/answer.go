@@ -57,10 +57,18 @@ func EncodeFailure(st *status.Status, rest *Stored) []byte {
 }
 
 // Decode reads a stored answer, which must be a failure if failed and a success if not.
+// Its response shares b's memory.
 func Decode(b []byte, failed bool) (*Stored, error) {
 	stored := new(Stored)
-	if err := proto.Unmarshal(b, stored); err != nil {
-		return nil, err
+	if field, kind, n := protowire.ConsumeTag(b); field == responseField && kind == protowire.BytesType {
+		if response, size := protowire.ConsumeBytes(b[n:]); size > 0 {
+			stored.Response, b = response, b[n+size:]
+		}
+	}
+	if len(b) > 0 {
+		if err := (proto.UnmarshalOptions{Merge: true}).Unmarshal(b, stored); err != nil {
+			return nil, err
+		}
 	}
 	if failed != stored.Failed() {
 		return nil, fmt.Errorf("code %d does not fit the record's state", stored.GetCode())
