@@ -77,8 +77,7 @@ func (n *node) queue(ctx context.Context, pipe redis.Pipeliner, ops []*operation
 		if op.Work.via == script {
 			scripted = append(slices.Grow(scripted, len(ops)-len(scripted)), op)
 		} else {
-			op.Work.cmd = nativeCmd{StringCmd: op.Work.native(ctx)}
-			add(op, &op.Work.cmd)
+			add(op, op.Work.native(ctx))
 		}
 	}
 	size, identify := 1, n.store.cluster == nil && n.answersInfo.Load()

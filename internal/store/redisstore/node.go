@@ -46,31 +46,33 @@ func newNode(s *Store, client *redis.Client) *node {
 	return n
 }
 
-// do sends a once, and sets its result. While replicas are missing, all but an occasional add
+// do sends req once. While replicas are missing, all but an occasional add
 // become reads, which still answer duplicates. Each add that fails its WAIT must
 // be cleaned up, and a flood of those would use up the guard's room for that.
-func (n *node) do(ctx context.Context, a *attempt, size int) {
-	op, b := &operation{Bytes: size}, &n.small
-	if op.Work.request = a.request; size > store.LargeValue {
+func (n *node) do(ctx context.Context, req *request, size int) (r result) {
+	op, b := spareOperations.Get().(*operation), &n.small
+	if op.Work.request, op.Bytes = *req, size; size > store.LargeValue {
 		b = &n.large
 	}
-	heldBack := a.old == nil && a.waits && n.replicas.missing.Load() && !n.replicas.trial.due()
+	heldBack := req.old == nil && req.waits && n.replicas.missing.Load() && !n.replicas.trial.due()
 	if heldBack {
 		op.Work.value, op.Work.waits, op.Work.via = nil, false, script
 	}
 	if sent, err := b.Do(ctx, op); err == nil {
-		a.result = op.Work.result
-	} else if a.result = (result{err: n.blamePool(err), inDoubt: sent}); sent && errors.Is(err, context.DeadlineExceeded) {
+		r, *op = op.Work.result, operation{}
+		spareOperations.Put(op)
+	} else if r = (result{err: n.blamePool(err), inDoubt: sent}); sent && errors.Is(err, context.DeadlineExceeded) {
 		n.suspect()
 	}
 	if heldBack {
-		if a.inDoubt = bytes.Equal(a.entry.Value, a.value); a.inDoubt || a.err == nil && a.entry.Value == nil {
-			a.err = errors.New("new calls are held back, because a replica has left or too few are acknowledging writes")
+		if r.inDoubt = bytes.Equal(r.entry.Value, req.value); r.inDoubt || r.err == nil && r.entry.Value == nil {
+			r.err = errors.New("new calls are held back, because a replica has left or too few are acknowledging writes")
 		}
 	}
-	if max(len(a.value), len(a.entry.Value)) > store.BulkyValue {
+	if max(len(req.value), len(r.entry.Value)) > store.BulkyValue {
 		n.holdsBulky.Store(true)
 	}
+	return r
 }
 
 // suspect notes a network failure.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"sync"
 
 	"github.com/redis/go-redis/v9"
 
@@ -42,10 +43,15 @@ type result struct {
 type attempt struct {
 	request
 	result
-	cmd nativeCmd // unless it goes by the script
+	// Unless it goes by the script, these are its command.
+	cmd  nativeCmd
+	args [8]any
 }
 
 type operation = batcher.Op[attempt]
+
+// spareOperations holds those that have been answered, and zeroed.
+var spareOperations = sync.Pool{New: func() any { return new(operation) }}
 
 // command is how a request is sent. The script can answer any request. The others
 // cost the server far less, but answer only the usual case, and otherwise give errUnusual.
@@ -93,7 +99,7 @@ func (r *request) fallback() command {
 // nativeCmd keeps a nil reply, which is the usual one, from being an error. go-redis
 // would test that against each kind that it retries, at a tenth of a lone call's cost.
 type nativeCmd struct {
-	*redis.StringCmd
+	redis.StringCmd
 	sawNil bool
 }
 
@@ -105,18 +111,22 @@ func (c *nativeCmd) SetErr(err error) {
 }
 
 // native returns the attempt's command, unless that is the script.
-func (a *attempt) native(ctx context.Context) *redis.StringCmd {
+func (a *attempt) native(ctx context.Context) redis.Cmder {
+	args := append(a.args[:0], "set", &a.key, &a.value, "px", &a.millis)
 	switch a.via {
 	case setNX:
-		return redis.NewStringCmd(ctx, "set", &a.key, &a.value, "nx", "px", &a.millis)
+		args = append(args, "nx")
 	case setNXGet:
-		return redis.NewStringCmd(ctx, "set", &a.key, &a.value, "nx", "px", &a.millis, "get")
+		args = append(args, "nx", "get")
 	case setIfEq:
-		return redis.NewStringCmd(ctx, "set", &a.key, &a.value, "ifeq", &a.old, "px", &a.millis)
+		args = append(args, "ifeq", &a.old)
 	case setIfEqGet:
-		return redis.NewStringCmd(ctx, "set", &a.key, &a.value, "ifeq", &a.old, "px", &a.millis, "get")
+		args = append(args, "ifeq", &a.old, "get")
+	default:
+		args = append(args[:0], "getrange", &a.key, 0, len(a.hints.Done)-1)
 	}
-	return redis.NewStringCmd(ctx, "getrange", &a.key, 0, len(a.hints.Done)-1)
+	a.cmd.StringCmd = *redis.NewStringCmd(ctx, args...)
+	return &a.cmd
 }
 
 // readNative returns the result that a native command's reply stands for.

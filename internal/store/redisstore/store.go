@@ -96,63 +96,65 @@ func (s *Store) Swap(ctx context.Context, name string, old, value []byte, ttl ti
 		ctx, cancel = context.WithTimeout(ctx, store.Patience)
 		defer cancel()
 	}
-	a := attempt{request: request{key: s.Prefix + name, old: old, value: value, millis: store.Millis(ttl), hints: store.HintsFrom(ctx)}}
-	a.waits = value != nil && (s.ReplicaAcks != nil || !a.hints.MayForget)
-	inDoubt, err := s.deliver(ctx, &a)
-	s.passWarnings(a.hints.Warn)
+	req := request{key: s.Prefix + name, old: old, value: value, millis: store.Millis(ttl), hints: store.HintsFrom(ctx)}
+	req.waits = value != nil && (s.ReplicaAcks != nil || !req.hints.MayForget)
+	r := s.deliver(ctx, &req)
+	s.passWarnings(req.hints.Warn)
 	switch {
-	case err == nil:
-		return a.entry, a.swapped, nil
-	case !inDoubt && value != nil:
-		err = fmt.Errorf("%w: %w", store.ErrNotApplied, err)
+	case r.err == nil:
+		return r.entry, r.swapped, nil
+	case !r.inDoubt && value != nil:
+		r.err = fmt.Errorf("%w: %w", store.ErrNotApplied, r.err)
 	}
-	return store.Entry{}, false, fmt.Errorf("redis: %w", err)
+	return store.Entry{}, false, fmt.Errorf("redis: %w", r.err)
 }
 
-// deliver sends a until it has an answer. The client's own resends are off,
+// deliver sends req until it has an answer. The client's own resends are off,
 // because they would hide whether a failed write might have been applied.
-func (s *Store) deliver(ctx context.Context, a *attempt) (inDoubt bool, err error) {
-	n, err := s.route(ctx, a.key)
+func (s *Store) deliver(ctx context.Context, req *request) result {
+	n, err := s.route(ctx, req.key)
 	if err == nil {
-		a.via = n.cheapest(&a.request)
+		req.via = n.cheapest(req)
 	}
+	var inDoubt bool
 	var unreplicated error
-	for size, resends, redirects := len(a.old)+len(a.value), 0, 0; err == nil; {
-		switch n.do(ctx, a, size); {
-		case a.err == nil && !a.swapped && unreplicated != nil:
-			return true, unreplicated // the write was applied and then replaced, which is not the same as refused
-		case a.err == nil:
-			return false, nil
-		case errors.Is(a.err, store.ErrUnreplicated):
-			unreplicated = a.err
+	for size, resends, redirects := len(req.old)+len(req.value), 0, 0; err == nil; {
+		r := n.do(ctx, req, size)
+		switch {
+		case r.err == nil && !r.swapped && unreplicated != nil:
+			return result{err: unreplicated, inDoubt: true} // the write was applied and then replaced, which is not the same as refused
+		case r.err == nil:
+			return r
+		case errors.Is(r.err, store.ErrUnreplicated):
+			unreplicated = r.err
 		}
-		inDoubt = inDoubt || a.inDoubt
+		inDoubt = inDoubt || r.inDoubt
 		switch deadline, _ := ctx.Deadline(); {
 		case ctx.Err() != nil || time.Until(deadline) <= 0: // a read can time out before the context's own timer has run
-			err = a.err
-		case errors.Is(a.err, errUnusual):
-			a.via = a.fallback()
-		case a.tooLong > 0 && size <= store.LargeValue:
-			size += a.tooLong
-		case isRedirect(a.err) && s.cluster == nil:
-			err = fmt.Errorf("%w (%w)", errOneNode, a.err)
-		case isRedirect(a.err):
+			err = r.err
+		case errors.Is(r.err, errUnusual):
+			req.via = req.fallback()
+		case r.tooLong > 0 && size <= store.LargeValue:
+			size += r.tooLong
+		case isRedirect(r.err) && s.cluster == nil:
+			err = fmt.Errorf("%w (%w)", errOneNode, r.err)
+		case isRedirect(r.err):
 			if redirects++; redirects > 2 {
 				time.Sleep(min(redirectPause, time.Until(deadline)))
 			}
-			a.asking = hasPrefix(a.err, "ASK ")
-			n, err = s.cluster.follow(ctx, n, a.err, a.key)
-		case hasPrefix(a.err, "NOSCRIPT") && !a.needsText:
-			a.needsText = true
-		case a.resend && resends < maxResends:
+			req.asking = hasPrefix(r.err, "ASK ")
+			n, err = s.cluster.follow(ctx, n, r.err, req.key)
+		case hasPrefix(r.err, "NOSCRIPT") && !req.needsText:
+			req.needsText = true
+		case r.resend && resends < maxResends:
 			resends++
-			a.via, a.resent, a.asking = script, true, false
-			n, err = s.route(ctx, a.key)
+			req.via, req.resent, req.asking = script, true, false
+			n, err = s.route(ctx, req.key)
 		default:
-			err = a.err
+			err = r.err
 		}
 	}
-	return inDoubt, err
+	return result{err: err, inDoubt: inDoubt}
 }
 
 func (s *Store) route(ctx context.Context, key string) (*node, error) {
