@@ -97,7 +97,7 @@ func (c *Call) identify() ([]policy.Resource, error) {
 	if err != nil {
 		return nil, invalidRequest(err)
 	} else if !c.LocksOnly {
-		c.Target, err = c.guard.Identify(c.caller, c.Request)
+		err = c.guard.identify(c.caller, &c.Request, &c.Target)
 	}
 	return resources, err
 }

@@ -28,35 +28,40 @@ type Target struct {
 // Identify finds a request's record. Everything that names a record calls it.
 // Its error is a refusal, or wraps policy.ErrKeyField for a broken rule.
 func (g *Guard) Identify(ctx context.Context, req Request) (t Target, err error) {
+	err = g.identify(ctx, &req, &t)
+	return t, err
+}
+
+func (g *Guard) identify(ctx context.Context, req *Request, t *Target) (err error) {
 	p := req.Policy
 	if t.Parts = req.Key; t.Parts == nil {
 		t.Key, err = p.FindKey(ctx, req.Message)
 	}
 	switch err = cmp.Or(err, wire.CheckKey(t.Parts...)); {
 	case errors.Is(err, policy.ErrKeyField):
-		return t, err
+		return err
 	case err != nil:
-		return t, wire.InvalidKey(err)
+		return wire.InvalidKey(err)
 	case req.Job && t.Parts[0] == "":
-		return t, wire.Refusal(wire.KeyMissing, "the message has no key")
+		return wire.Refusal(wire.KeyMissing, "the message has no key")
 	case t.Parts == nil && p.MissingKey == pb.MissingKey_MISSING_KEY_RUN_UNGUARDED:
-		return t, nil
+		return nil
 	}
 	if t.Scope = req.Scope; t.Scope == "" && !req.Job {
 		t.Scope, err = g.Scope(ctx)
 	}
 	if err != nil || t.Scope == "" {
-		return t, wire.Refusal(wire.CallerUnknown, wire.Explain("the caller is unknown", err))
+		return wire.Refusal(wire.CallerUnknown, wire.Explain("the caller is unknown", err))
 	}
 	if t.Parts == nil && p.MissingKey == pb.MissingKey_MISSING_KEY_REFUSE {
-		return t, p.MissingKeyError()
+		return p.MissingKeyError()
 	}
 
 	var digest [sha256.Size]byte
 	if req.Message == nil {
 		digest = sha256.Sum256(req.Body)
 	} else if digest, err = p.Plan.Sum(req.Message); err != nil {
-		return t, invalidRequest(err)
+		return invalidRequest(err)
 	}
 	scope := t.Scope
 	if p.Shared {
@@ -68,7 +73,7 @@ func (g *Guard) Identify(ctx context.Context, req Request) (t Target, err error)
 		t.Identity, t.Retention = record.Identify(record.KindDigest, scope, p.Namespace, string(digest[:])), p.DigestWindow
 	}
 	t.Name, t.Fingerprint = t.Identity.Name(), t.Identity.Fingerprint(digest)
-	return t, nil
+	return nil
 }
 
 func invalidRequest(err error) error {

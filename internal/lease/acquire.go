@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"bytes"
 	"errors"
 	"time"
 
@@ -171,18 +172,24 @@ func (h *Holder) claim(req *Request, q *waitQueue, prior *observation) (*Lease, 
 	l := newLease(h, req, q, prior, sent)
 	// A call that would run without the store is better off with a claim on the primary alone.
 	s := h.store(store.Hints{MayForget: req.LocalIfStoreDown, Done: record.Marker(req.Fingerprint), DoneSuffices: req.NoReplay, Large: req.Large})
-	var awaitClock func() error
+	var awaitRead func() *observation
 	if req.lock != nil {
 		s.hints.Done = []byte{} // whatever stands in the way, its TTL is read next
 		if prior.Now.IsZero() && req.lock.sawNoRival.IsZero() {
-			awaitClock = l.readClock()
+			awaitRead = l.readClock()
 		}
 	}
 	entry, swapped, err := s.swap(sent, req.Name, prior.Value, l.written, l.ttl())
-	if awaitClock != nil && awaitClock() != nil && swapped {
-		err = errNoClock
+	var read *observation
+	if awaitRead != nil {
+		if read = awaitRead(); read.err != nil && swapped {
+			err = errNoClock
+		}
 	}
 	h.StoreTime.add(sent)
+	if err == nil && !swapped && read.longFree() && bytes.Equal(read.Value, entry.Value) {
+		return nil, read // only the guess was wrong
+	}
 	if err == nil && swapped || req.LocalIfStoreDown && errors.Is(err, store.ErrUnreplicated) {
 		return l.start(), nil
 	}

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/idempotency/idempotency/internal/record"
 	"github.com/idempotency/idempotency/internal/store"
 )
 
@@ -91,12 +92,17 @@ func (h *Holder) guessLock(req *Request) *observation {
 // readClock starts to read the store's clock, for the fencing number of a claim that is
 // being sent. The stored claim lacks that number until it is next written. If it never is,
 // the next holder has seen this lease lapse by the same clock, and so has a greater one.
-func (l *Lease) readClock() (await func() error) {
+func (l *Lease) readClock() (await func() *observation) {
 	var clock *observation
 	wait := alongside(func() { clock = l.holder.get(l.request.Name) })
-	return func() error {
+	return func() *observation {
 		wait()
 		l.claim.Fence = max(l.claim.Fence, clock.Now.UnixMicro())
-		return clock.err
+		return clock
 	}
+}
+
+// longFree reports whether a read showed a lock that any waiter would have taken by now.
+func (o *observation) longFree() bool {
+	return o != nil && o.State == record.Vacant && o.TTL <= lockRetention-reservationTTL
 }

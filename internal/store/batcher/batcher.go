@@ -25,6 +25,7 @@ const (
 	maxSenders, maxBytesInFlight = 16, 4 << 20
 	// Up to maxInline callers gain less from sharing than it costs to hand over to a sender.
 	maxInline = 4
+	maxYields = 3
 	// A round trip that has taken stallTime, and twice the fastest, no longer keeps another from starting.
 	stallTime = 20 * time.Millisecond
 )
@@ -55,7 +56,7 @@ func overtime(fastestTrip time.Duration) time.Duration {
 	return min(5*time.Second, max(500*time.Millisecond, 12*fastestTrip))
 }
 
-// Op is an operation on its way. It serves one call of Do.
+// Op is an operation on its way. It may be used again unless its context has ended.
 type Op[Work any] struct {
 	// Work is the store's request, and where it puts the result.
 	Work Work
@@ -114,6 +115,9 @@ type Batcher[Work any] struct {
 	Inline func(op *Op[Work], trip time.Duration) bool
 	// MaxSenders, unless zero, replaces the bound on the round trips under way.
 	MaxSenders int
+	// OneOfSeveral says that other servers' callers keep Go busy during a round trip,
+	// so that a batch which is not full does better to wait for it.
+	OneOfSeveral bool
 
 	mu                     sync.Mutex     // guards the fields below
 	queue                  []*Batch[Work] // the last may still grow
@@ -127,6 +131,7 @@ type Batcher[Work any] struct {
 // touched, and wasSent says whether it may have reached the server.
 func (b *Batcher[Work]) Do(ctx context.Context, op *Op[Work]) (wasSent bool, err error) {
 	op.Context, op.start = ctx, time.Now()
+	op.state.Store(queued)
 	if op.Deadline, _ = ctx.Deadline(); op.Deadline.IsZero() {
 		op.Deadline = op.start.Add(store.Patience)
 	}
@@ -151,9 +156,9 @@ func (b *Batcher[Work]) submit(op *Op[Work]) <-chan struct{} {
 		b.roundTrip(&Batch[Work]{Deadline: op.Deadline, Inline: true, ops: []*Op[Work]{op}, bytes: op.Bytes})
 		return nil
 	}
-	_, limit := pace(b.callers, b.fastestTrip)
-	if n := len(b.queue); n == 0 || len(b.queue[n-1].ops) >= limit || b.queue[n-1].bytes >= maxBatchBytes {
-		b.queue = append(b.queue, &Batch[Work]{ops: make([]*Op[Work], 0, min(b.callers, limit)), done: make(chan struct{})})
+	if len(b.queue) == 0 || b.isFull(b.queue[len(b.queue)-1]) {
+		_, limit := pace(b.callers, b.fastestTrip)
+		b.queue = append(b.queue, &Batch[Work]{ops: make([]*Op[Work], 0, min(max(b.callers, b.lastOps), limit)), done: make(chan struct{})})
 	}
 	batch := b.queue[len(b.queue)-1]
 	batch.ops, batch.bytes = append(batch.ops, op), batch.bytes+op.Bytes
@@ -167,8 +172,8 @@ func (b *Batcher[Work]) submit(op *Op[Work]) <-chan struct{} {
 // drain sends batches for as long as it is wanted.
 func (b *Batcher[Work]) drain() {
 	for {
-		runtime.Gosched() // callers that are ready to run join this batch
 		b.mu.Lock()
+		b.gather()
 		if b.senders--; !b.wantsSender() {
 			b.mu.Unlock()
 			return
@@ -193,13 +198,34 @@ func (b *Batcher[Work]) noteStall() {
 
 // The methods below are called with mu held.
 
+func (b *Batcher[Work]) isFull(batch *Batch[Work]) bool {
+	_, limit := pace(b.callers, b.fastestTrip)
+	return len(batch.ops) >= limit || batch.bytes >= maxBatchBytes
+}
+
+// gather lets callers that are ready to run join the next batch, for as long as more come.
+func (b *Batcher[Work]) gather() {
+	for yields, before := 0, -1; yields < maxYields && b.callers > before && (len(b.queue) == 0 || !b.isFull(b.queue[0])); yields++ {
+		before = b.callers
+		b.mu.Unlock()
+		runtime.Gosched()
+		b.mu.Lock()
+	}
+}
+
 func (b *Batcher[Work]) wantsSender() bool {
+	if len(b.queue) == 0 {
+		return false
+	}
 	callers := b.callers
-	if len(b.queue) > 0 && b.queue[0].bytes >= maxBatchBytes {
+	if b.queue[0].bytes >= maxBatchBytes {
 		callers = maxSenders * maxBatchOps // large values fill a batch as many callers do
 	}
 	limit, _ := pace(callers, b.fastestTrip)
-	return len(b.queue) > 0 && b.senders < min(cmp.Or(b.MaxSenders, maxSenders), limit+max(0, b.stalled)) && b.bytesInFlight < maxBytesInFlight
+	if b.OneOfSeveral && len(b.queue) == 1 && !b.isFull(b.queue[0]) {
+		limit--
+	}
+	return b.senders < min(cmp.Or(b.MaxSenders, maxSenders), limit+max(0, b.stalled)) && b.bytesInFlight < maxBytesInFlight
 }
 
 func (b *Batcher[Work]) startSender() {

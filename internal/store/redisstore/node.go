@@ -40,37 +40,47 @@ type node struct {
 func newNode(s *Store, client *redis.Client) *node {
 	n := &node{store: s, client: client, replicas: replicas{store: s, sets: map[string]*replicaSet{}}}
 	n.small.Send, n.small.Inline, n.large.Send, n.large.Inline = n.send, n.canSendInline, n.send, n.canSendInline
+	n.small.OneOfSeveral = s.cluster != nil
 	if s.ReplicaAcks != nil {
 		n.replicas.wanted.Store(int64(*s.ReplicaAcks))
 	}
 	return n
 }
 
-// do sends req once. While replicas are missing, all but an occasional add
-// become reads, which still answer duplicates. Each add that fails its WAIT must
-// be cleaned up, and a flood of those would use up the guard's room for that.
-func (n *node) do(ctx context.Context, req *request, size int) (r result) {
-	op, b := spareOperations.Get().(*operation), &n.small
-	if op.Work.request, op.Bytes = *req, size; size > store.LargeValue {
+// do sends op once. If ctx has ended, op must not be touched again.
+func (n *node) do(ctx context.Context, op *operation) *result {
+	a, b := &op.Work, &n.small
+	if a.old == nil && a.waits && n.replicas.missing.Load() && !n.replicas.trial.due() {
+		return n.holdBack(ctx, op)
+	}
+	if a.result = (result{}); op.Bytes > store.LargeValue {
 		b = &n.large
 	}
-	heldBack := req.old == nil && req.waits && n.replicas.missing.Load() && !n.replicas.trial.due()
-	if heldBack {
-		op.Work.value, op.Work.waits, op.Work.via = nil, false, script
-	}
-	if sent, err := b.Do(ctx, op); err == nil {
-		r, *op = op.Work.result, operation{}
-		spareOperations.Put(op)
-	} else if r = (result{err: n.blamePool(err), inDoubt: sent}); sent && errors.Is(err, context.DeadlineExceeded) {
-		n.suspect()
-	}
-	if heldBack {
-		if r.inDoubt = bytes.Equal(r.entry.Value, req.value); r.inDoubt || r.err == nil && r.entry.Value == nil {
-			r.err = errors.New("new calls are held back, because a replica has left or too few are acknowledging writes")
-		}
-	}
-	if max(len(req.value), len(r.entry.Value)) > store.BulkyValue {
+	if len(a.value) > store.BulkyValue {
 		n.holdsBulky.Store(true)
+	}
+	if sent, err := b.Do(ctx, op); err != nil {
+		if sent && errors.Is(err, context.DeadlineExceeded) {
+			n.suspect()
+		}
+		return &result{err: n.blamePool(err), inDoubt: sent}
+	}
+	if len(a.entry.Value) > store.BulkyValue {
+		n.holdsBulky.Store(true)
+	}
+	return &a.result
+}
+
+// holdBack makes a read of an add while replicas are missing, which still answers a
+// duplicate. Each add that fails its WAIT must be cleaned up, and a flood of those
+// would use up the guard's room for that.
+func (n *node) holdBack(ctx context.Context, add *operation) *result {
+	read := &operation{Bytes: add.Bytes}
+	read.Work.request = add.Work.request
+	read.Work.value, read.Work.waits, read.Work.via = nil, false, script
+	r := n.do(ctx, read)
+	if r.inDoubt = bytes.Equal(r.entry.Value, add.Work.value); r.inDoubt || r.err == nil && r.entry.Value == nil {
+		r.err = errors.New("new calls are held back, because a replica has left or too few are acknowledging writes")
 	}
 	return r
 }

@@ -125,7 +125,7 @@ func (a *attempt) native(ctx context.Context) redis.Cmder {
 	default:
 		args = append(args[:0], "getrange", &a.key, 0, len(a.hints.Done)-1)
 	}
-	a.cmd.StringCmd = *redis.NewStringCmd(ctx, args...)
+	a.cmd = nativeCmd{StringCmd: *redis.NewStringCmd(ctx, args...)}
 	return &a.cmd
 }
 

@@ -90,41 +90,44 @@ func (s *Store) Get(ctx context.Context, name string) (store.Entry, error) {
 }
 
 // Swap implements store.Store. With no value it only reads.
-func (s *Store) Swap(ctx context.Context, name string, old, value []byte, ttl time.Duration) (store.Entry, bool, error) {
+func (s *Store) Swap(ctx context.Context, name string, old, value []byte, ttl time.Duration) (current store.Entry, swapped bool, _ error) {
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, store.Patience)
 		defer cancel()
 	}
-	req := request{key: s.Prefix + name, old: old, value: value, millis: store.Millis(ttl), hints: store.HintsFrom(ctx)}
-	req.waits = value != nil && (s.ReplicaAcks != nil || !req.hints.MayForget)
-	r := s.deliver(ctx, &req)
-	s.passWarnings(req.hints.Warn)
-	switch {
-	case r.err == nil:
-		return r.entry, r.swapped, nil
-	case !r.inDoubt && value != nil:
-		r.err = fmt.Errorf("%w: %w", store.ErrNotApplied, r.err)
+	op, hints := spareOperations.Get().(*operation), store.HintsFrom(ctx)
+	a := &op.Work
+	a.key, a.old, a.value, a.millis, a.hints = s.Prefix+name, old, value, store.Millis(ttl), hints
+	a.waits, op.Bytes = value != nil && (s.ReplicaAcks != nil || !hints.MayForget), len(old)+len(value)
+	r, inDoubt, err := s.deliver(ctx, op)
+	if s.passWarnings(hints.Warn); err == nil {
+		current, swapped, *op = r.entry, r.swapped, operation{}
+		spareOperations.Put(op)
+		return current, swapped, nil
 	}
-	return store.Entry{}, false, fmt.Errorf("redis: %w", r.err)
+	if !inDoubt && value != nil {
+		err = fmt.Errorf("%w: %w", store.ErrNotApplied, err)
+	}
+	return current, false, fmt.Errorf("redis: %w", err)
 }
 
-// deliver sends req until it has an answer. The client's own resends are off,
+// deliver sends op until it has an answer. The client's own resends are off,
 // because they would hide whether a failed write might have been applied.
-func (s *Store) deliver(ctx context.Context, req *request) result {
+func (s *Store) deliver(ctx context.Context, op *operation) (_ *result, inDoubt bool, _ error) {
+	req := &op.Work.request
 	n, err := s.route(ctx, req.key)
 	if err == nil {
 		req.via = n.cheapest(req)
 	}
-	var inDoubt bool
 	var unreplicated error
-	for size, resends, redirects := len(req.old)+len(req.value), 0, 0; err == nil; {
-		r := n.do(ctx, req, size)
+	for resends, redirects := 0, 0; err == nil; {
+		r := n.do(ctx, op)
 		switch {
 		case r.err == nil && !r.swapped && unreplicated != nil:
-			return result{err: unreplicated, inDoubt: true} // the write was applied and then replaced, which is not the same as refused
+			return nil, true, unreplicated // the write was applied and then replaced, which is not the same as refused
 		case r.err == nil:
-			return r
+			return r, false, nil
 		case errors.Is(r.err, store.ErrUnreplicated):
 			unreplicated = r.err
 		}
@@ -134,8 +137,8 @@ func (s *Store) deliver(ctx context.Context, req *request) result {
 			err = r.err
 		case errors.Is(r.err, errUnusual):
 			req.via = req.fallback()
-		case r.tooLong > 0 && size <= store.LargeValue:
-			size += r.tooLong
+		case r.tooLong > 0 && op.Bytes <= store.LargeValue:
+			op.Bytes += r.tooLong
 		case isRedirect(r.err) && s.cluster == nil:
 			err = fmt.Errorf("%w (%w)", errOneNode, r.err)
 		case isRedirect(r.err):
@@ -154,7 +157,7 @@ func (s *Store) deliver(ctx context.Context, req *request) result {
 			err = r.err
 		}
 	}
-	return result{err: err, inDoubt: inDoubt}
+	return nil, inDoubt, err
 }
 
 func (s *Store) route(ctx context.Context, key string) (*node, error) {
