@@ -26,7 +26,15 @@ func newLateBank(answers ...error) *lateBank {
 	return &lateBank{answers: answers, charged: map[string]bool{}}
 }
 
-func (b *lateBank) land() { b.charged[b.late] = true }
+// wantOneChargeAfterLanding lets the held-up request arrive, and then retries the call.
+func (b *lateBank) wantOneChargeAfterLanding(t *testing.T, call func() error) {
+	t.Helper()
+	b.charged[b.late] = true
+	must(t, call())
+	if len(b.charged) != 1 {
+		t.Errorf("charged %d times", len(b.charged))
+	}
+}
 
 func (b *lateBank) answer(key string) (err error) {
 	switch {
@@ -61,11 +69,7 @@ func TestLateRequestAfterTwoTriesInOneRun(t *testing.T) {
 		bank := newLateBank(errDeclined)
 		call := resumableCall(t, bank.chargeOrRetry)
 		_ = call()
-		bank.land()
-		must(t, call())
-		if len(bank.charged) != 1 {
-			t.Errorf("charged %d times", len(bank.charged))
-		}
+		bank.wantOneChargeAfterLanding(t, call)
 	})
 }
 
@@ -81,11 +85,7 @@ func TestLateRequestOfACalledService(t *testing.T) {
 			return err
 		})
 		_ = call()
-		bank.land()
-		must(t, call())
-		if len(bank.charged) != 1 {
-			t.Errorf("charged %d times", len(bank.charged))
-		}
+		bank.wantOneChargeAfterLanding(t, call)
 	})
 }
 
@@ -103,11 +103,7 @@ func TestLateRequestAfterTheClientsOwnRetry(t *testing.T) {
 			return err
 		})
 		_ = call()
-		bank.land()
-		must(t, call())
-		if len(bank.charged) != 1 {
-			t.Errorf("charged %d times", len(bank.charged))
-		}
+		bank.wantOneChargeAfterLanding(t, call)
 	})
 }
 
@@ -119,10 +115,6 @@ func TestLateRequestAfterADecline(t *testing.T) {
 		if err := call(); !isDecline(err) || idempotency.IsUnfinished(err) {
 			t.Errorf("got %v, unfinished %t", err, idempotency.IsUnfinished(err))
 		}
-		bank.land()
-		must(t, call())
-		if len(bank.charged) != 1 {
-			t.Errorf("charged %d times", len(bank.charged))
-		}
+		bank.wantOneChargeAfterLanding(t, call)
 	})
 }
