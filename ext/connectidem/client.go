@@ -33,7 +33,7 @@ func NewClientInterceptor(options ...idempotency.ClientOption) connect.Intercept
 				given.taken.Store(true)
 				call.CallOption, ctx = given.options, context.WithValue(ctx, callKey{}, nil)
 			}
-			result := client.Do(ctx, call, toMetadata(request.Header()).Get, func(ctx context.Context, plan outgoing.Plan) (a outgoing.Attempt) {
+			result := client.Do(ctx, call, wire.FromHTTP(request.Header()).Get, func(ctx context.Context, plan outgoing.Plan) (a outgoing.Attempt) {
 				// A failed dial alone proves nothing: net/http redials by itself when a
 				// connection breaks under a request that has a key.
 				var connected atomic.Bool
@@ -42,7 +42,7 @@ func NewClientInterceptor(options ...idempotency.ClientOption) connect.Intercept
 				network, isNetwork := errors.AsType[*net.OpError](a.Err)
 				a.Connected = connected.Load() || !isNetwork || network.Op != "dial"
 				if failure, ok := errors.AsType[*connect.Error](a.Err); ok {
-					a.Trailer = toMetadata(failure.Meta())
+					a.Trailer = wire.FromHTTP(failure.Meta())
 				}
 				return a
 			})
@@ -65,7 +65,7 @@ func planned(request connect.AnyRequest, plan outgoing.Plan, entry string) conne
 	}
 	if plan.EntryKey != "" {
 		r.header.Del(entry)
-		addMetadata(r.header, metadata.Pairs(entry, plan.EntryKey))
+		wire.AddToHTTP(r.header, metadata.Pairs(entry, plan.EntryKey))
 	}
 	if values := r.header.Values(entry); values != nil && !plan.Repeatable {
 		// net/http resends a request that has this header, but looks only for its canonical spelling.

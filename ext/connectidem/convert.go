@@ -5,13 +5,10 @@ import (
 	"errors"
 	"maps"
 	"net/http"
-	"slices"
-	"strings"
 
 	"connectrpc.com/connect"
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -85,41 +82,4 @@ func ownMeta(err error) http.Header {
 
 func misuse(why string) error {
 	return connect.NewError(connect.CodeInternal, errors.New("connectidem: "+why))
-}
-
-var transportHeaders = []string{"content-length", "content-encoding", "accept-encoding", "connection", "keep-alive", "upgrade", "expect"}
-
-// isTransportHeader reports whether a lower-case name belongs to one HTTP exchange,
-// and would break another if it were forwarded or replayed.
-func isTransportHeader(name string) bool {
-	return strings.HasPrefix(name, "connect-") || slices.Contains(transportHeaders, name)
-}
-
-func toMetadata(header http.Header) metadata.MD {
-	md := make(metadata.MD, len(header))
-	for name, values := range header {
-		if name = strings.ToLower(name); isTransportHeader(name) {
-			continue
-		}
-		for _, value := range values {
-			if strings.HasSuffix(name, "-bin") {
-				if decoded, err := connect.DecodeBinaryHeader(value); err == nil {
-					value = string(decoded)
-				}
-			}
-			md[name] = append(md[name], value)
-		}
-	}
-	return md
-}
-
-func addMetadata(header http.Header, md metadata.MD) {
-	for name, values := range md {
-		for _, value := range values {
-			if strings.HasSuffix(name, "-bin") {
-				value = connect.EncodeBinaryHeader([]byte(value))
-			}
-			header.Add(name, value)
-		}
-	}
 }

@@ -164,6 +164,30 @@ func TestHeaders(t *testing.T) {
 	equal(t, "runs", s.runs.Load(), 2)
 }
 
+func TestHeadersAreKeptWithAFailure(t *testing.T) {
+	t.Parallel()
+	recovering := connect.WithRecover(func(context.Context, connect.Spec, http.Header, any) error { return errors.New("recovered") })
+	s := serve(t, setup{connect: []connect.HandlerOption{recovering}, handler: func(ctx context.Context, _ *request, _ *response) error {
+		info, _ := connect.CallInfoForHandlerContext(ctx)
+		info.ResponseHeader().Set("Info", "i")
+		info.ResponseHeader().Set("Idempotency-Replayed", "downstream")
+		info.ResponseTrailer().Set("Grpc-Retry-Pushback-Ms", "5")
+		equal(t, "setting a trailer", grpc.SetTrailer(ctx, metadata.Pairs("set", "s")), nil)
+		if call, _ := idempotency.FromContext(ctx); call.Key == "panics" {
+			panic("boom")
+		}
+		return errors.New("broken")
+	}})
+	for _, key := range []string{"fails", "panics"} {
+		for _, replayed := range []string{"[] ", "[true] "} {
+			_, err := s.send(t, key)
+			failure, _ := errors.AsType[*connect.Error](err)
+			equal(t, key, values(failure.Meta(), "Info", "Set", "Grpc-Retry-Pushback-Ms", "Idempotency-Replayed"), "[i] [s] [-1] "+replayed)
+		}
+	}
+	equal(t, "runs", s.runs.Load(), 2)
+}
+
 func values(header http.Header, names ...string) (text string) {
 	for _, name := range names {
 		text += fmt.Sprint(header.Values(name), " ")

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 
@@ -53,6 +54,14 @@ func (h *handlerContext) Value(key any) any {
 	return h.hidden.Value(key)
 }
 
+// Hides reports whether an entry is kept from the handler, so that one which forwards
+// its metadata cannot pass the key on, nor make its own first attempts look like retries.
+func (c *Call) Hides(entry string) bool {
+	return entry == wire.KeyEntry || entry == wire.ReplayEntry || entry == wire.AttemptEntry || entry == wire.OldAttemptEntry ||
+		entry == c.guard.Policies.KeyEntry || slices.Contains(c.Target.Entries, entry)
+}
+
 func (c *Call) withoutKey(md metadata.MD) metadata.MD {
-	return wire.HideKey(md, append(slices.Clip(c.Target.Entries), c.guard.Policies.KeyEntry)...)
+	maps.DeleteFunc(md, func(entry string, _ []string) bool { return c.Hides(entry) })
+	return md
 }

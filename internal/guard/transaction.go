@@ -27,15 +27,18 @@ func (c *Call) Stage(ctx context.Context, tx store.Store, response any) error {
 	if !c.Policy.Transactional || c.lease == nil {
 		return errors.New("idempotency: the method needs the rule transactional: true")
 	}
+	if last := c.commit.Load(); last != nil && last.committed {
+		return errors.New("idempotency: the call has already committed its record")
+	}
+	if headers, ok := c.Headers.(interface{ Staging(response any) }); ok { // a connect.Response carries headers of its own
+		headers.Staging(response)
+	}
 	if wrapper, ok := response.(interface{ Any() any }); ok && !c.Job { // as a connect.Response is
 		response = wrapper.Any()
 	}
 	message := policy.Message(response)
 	if c.Job { // whose result need not be protobuf
 		message = answer.WholeValue(response)
-	}
-	if last := c.commit.Load(); last != nil && last.committed {
-		return errors.New("idempotency: the call has already committed its record")
 	}
 	// Until NoteCommit is called, the handler must not be taken to have succeeded.
 	c.commit.Store(&commit{response: message, err: errors.New("idempotency: the transaction was not committed")})

@@ -7,13 +7,10 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-
-	"google.golang.org/grpc/metadata"
 )
 
 // Metadata names.
@@ -106,16 +103,6 @@ func AsksReplay(values []string) bool {
 		asks, _ := strconv.ParseBool(unquote(value))
 		return asks
 	})
-}
-
-// HideKey takes out of md the entries that carry a key, so that a handler which
-// forwards its metadata cannot pass the key on, nor make its own first attempts
-// look like retries.
-func HideKey(md metadata.MD, entries ...string) metadata.MD {
-	maps.DeleteFunc(md, func(name string, _ []string) bool {
-		return name == KeyEntry || name == ReplayEntry || name == AttemptEntry || name == OldAttemptEntry || slices.Contains(entries, name)
-	})
-	return md
 }
 
 // Replayable reports whether a response's metadata entry may be stored and sent
