@@ -41,15 +41,10 @@ func toStatus(err error) *status.Status {
 
 // toConnect converts an error whose outermost code is in a gRPC status, and leaves any other as it is.
 func toConnect(err error) error {
-	if coded, ok := errors.AsType[statusError](err); ok && wire.ForeignStatus(err) == nil {
+	if coded, ok := errors.AsType[wire.Coded](err); ok && wire.ForeignStatus(err) == nil {
 		return newError(coded.GRPCStatus(), err)
 	}
 	return err
-}
-
-type statusError interface {
-	error
-	GRPCStatus() *status.Status
 }
 
 // newError sends st, while interceptors can still inspect the cause.

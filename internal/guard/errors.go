@@ -112,7 +112,7 @@ func everyPart(err error, test func(part error) bool) bool {
 			cancelled = true
 			continue
 		}
-		if _, hasStatus := link.(grpcError); (hasStatus || wire.Foreign.Status(link) != nil) && (cancelled || !hasMark || error(inner) == link) { //nolint:errorlint // one link of the chain
+		if _, hasStatus := link.(wire.Coded); (hasStatus || wire.Foreign.Status(link) != nil) && (cancelled || !hasMark || error(inner) == link) { //nolint:errorlint // one link of the chain
 			break
 		}
 		if joined, ok := link.(interface{ Unwrap() []error }); ok && len(joined.Unwrap()) > 0 {

@@ -14,11 +14,6 @@ import (
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
-type grpcError interface {
-	error
-	GRPCStatus() *status.Status
-}
-
 // statusError sends a status of the guard's making, while the interceptors
 // around the guard can still log and inspect the error behind it.
 type statusError struct {
@@ -66,7 +61,7 @@ func (g *Guard) statusOf(err error) *status.Status {
 		if st := wire.ForeignStatus(own); st != nil {
 			return st
 		}
-		coded, ok := errors.AsType[grpcError](own)
+		coded, ok := errors.AsType[wire.Coded](own)
 		if marked, isMark := coded.(*markedError); isMark {
 			own = marked.error
 		} else if ok && coded.GRPCStatus().Code() != codes.OK {

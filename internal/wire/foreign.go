@@ -23,7 +23,7 @@ func ForeignStatus(err error) (st *status.Status) {
 		return st
 	}
 	switch link := err.(type) { //nolint:errorlint // one link of the chain at a time
-	case interface{ GRPCStatus() *status.Status }:
+	case Coded:
 	case interface{ Unwrap() error }:
 		return ForeignStatus(link.Unwrap())
 	case interface{ Unwrap() []error }:

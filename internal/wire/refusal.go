@@ -75,6 +75,12 @@ func InvalidKey(cause error) error {
 	return Refusal(KeyInvalid, Explain("the idempotency key is invalid", cause))
 }
 
+// Coded is an error that has a gRPC status.
+type Coded interface {
+	error
+	GRPCStatus() *status.Status
+}
+
 // StatusOf is the status that a gRPC server sends for a handler's error.
 func StatusOf(err error) *status.Status {
 	if st := ForeignStatus(err); st != nil {
