@@ -36,10 +36,10 @@ func (r *Reporter) Listens(ctx context.Context) bool {
 }
 
 // Report passes an event to the observers, and logs a call's at debug level.
-func (r *Reporter) Report(ctx context.Context, e Event, labels slog.Attr) {
+func (r *Reporter) Report(ctx context.Context, e Event, more ...slog.Attr) {
 	if !e.Background && r.Logger.Enabled(ctx, slog.LevelDebug) {
-		r.Logger.LogAttrs(ctx, slog.LevelDebug, "idempotency: decision", slog.String("method", e.Method),
-			slog.String("outcome", e.Outcome), slog.String("record", e.Record), slog.Duration("elapsed", e.Elapsed), labels)
+		r.Logger.LogAttrs(ctx, slog.LevelDebug, "idempotency: decision", append([]slog.Attr{slog.String("method", e.Method),
+			slog.String("outcome", e.Outcome), slog.String("record", e.Record), slog.Duration("elapsed", e.Elapsed)}, more...)...)
 	}
 	for _, observe := range r.Observers {
 		observe(ctx, e)

@@ -13,34 +13,39 @@ import (
 
 // Call is the state of one Do. A handler finds it in its context.
 type Call struct {
-	Request
+	Policy  *policy.Policy
 	Target  Target
 	guard   *Guard
 	caller  context.Context
 	start   time.Time
 	result  Result
-	labels  slog.Attr       // for the log
+	labels  []slog.Attr     // for the log
 	details *record.Details // see claimDetails
 	claim   lease.Request
 
+	// These are as in the Request.
+	headers                     Headers
+	job, locksOnly, wantsReplay bool
+
 	// These are set before the handler starts.
-	ctx      context.Context // decides when the handler is cancelled
-	cancel   context.CancelCauseFunc
-	values   handlerContext
-	holder   lease.Holder
-	lease    *lease.Lease // on the key; nil for a call without one
-	journal  *journal     // nil unless the call is resumable and has a key
-	locks    []heldLock
-	bypassed bool
-	storeErr error // why the call runs without its key or a lock
+	ctx         context.Context // decides when the handler is cancelled
+	cancel      context.CancelCauseFunc
+	values      handlerContext
+	holder      lease.Holder
+	lease       *lease.Lease // on the key; nil for a call without one
+	journal     *journal     // nil unless the call is resumable and has a key
+	locks       []heldLock
+	cancellable atomic.Bool // cancel is set
+	bypassed    bool
+	storeErr    error // why the call runs without its key or a lock
 
 	// The handler may reach these from any goroutine.
 	commit      atomic.Pointer[commit]
 	returned    atomic.Bool
+	leaseLost   atomic.Bool
 	skippedStep atomic.Pointer[error] // of a step in a method that is not resumable
 	writesSent  atomic.Int64          // outgoing calls that are not reads
 	randomID    atomic.Pointer[record.Identity]
-	leaseLost   atomic.Bool
 	cancelStep  atomic.Pointer[context.CancelCauseFunc] // of the latest step
 }
 
@@ -54,8 +59,9 @@ func (c *Call) Kept() bool { return c.result.Kept }
 
 // LeaseLost cancels the handler, and its step even if that has a detached context.
 func (c *Call) LeaseLost() {
-	c.leaseLost.Store(true)
-	c.cancel(lease.ErrLost)
+	if c.leaseLost.Store(true); c.cancellable.Load() {
+		c.cancel(lease.ErrLost)
+	}
 	if cancelStep := c.cancelStep.Load(); cancelStep != nil {
 		(*cancelStep)(lease.ErrLost)
 	}

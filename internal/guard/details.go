@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency/internal/record"
 )
@@ -21,9 +22,9 @@ var serverName = sync.OnceValue(func() []byte {
 
 // describe returns the details of the call's claim, and sets the labels of its log lines.
 // They tell an operator which call is stuck, and never hold a key, a caller or an unmarked field.
-func (c *Call) describe() []byte {
+func (c *Call) describe(request proto.Message) []byte {
 	var rest *record.Details
-	if labels := c.Policy.LabelsOf(c.Message); labels != nil || c.Policy.Resumable {
+	if labels := c.Policy.LabelsOf(request); labels != nil || c.Policy.Resumable {
 		rest = &record.Details{Labels: labels}
 	}
 	if c.Policy.Resumable {
@@ -35,7 +36,7 @@ func (c *Call) describe() []byte {
 		labels = append(labels, slog.String(string(label.GetName()), string(label.GetValue())))
 	}
 	if labels != nil {
-		c.labels = slog.GroupAttrs("labels", labels...)
+		c.labels = []slog.Attr{slog.GroupAttrs("labels", labels...)}
 	}
 	return record.NewDetails(c.Policy.Method, c.start, serverName(), c.guard.TraceID(c.caller), rest)
 }

@@ -32,10 +32,12 @@ type Request struct {
 	LocksOnly bool
 	// WantsReplay is set if the caller asks for a stored response.
 	WantsReplay bool
-	// Headers, if not nil, has what the handler has set so far, to store with its answer.
-	Headers interface {
-		Recorded() (header, trailer []*answer.Pair)
-	}
+	Headers     Headers // may be nil
+}
+
+// Headers has what a handler has set so far, to store with its answer.
+type Headers interface {
+	Recorded() (header, trailer []*answer.Pair)
 }
 
 // Handler does a call's work. It returns nil for a response that cannot be stored.
@@ -44,17 +46,18 @@ type Handler func(context.Context) (proto.Message, error)
 // Do answers a request from its record, refuses it, or runs handler and records
 // the outcome. A panic goes on once the lease is settled.
 func (g *Guard) Do(ctx context.Context, req Request, handler Handler) (result Result) {
-	c := &Call{guard: g, caller: ctx, ctx: ctx, Request: req, start: time.Now()}
+	c := &Call{guard: g, caller: ctx, ctx: ctx, start: time.Now(), Policy: req.Policy}
+	c.headers, c.job, c.locksOnly, c.wantsReplay = req.Headers, req.Job, req.LocksOnly, req.WantsReplay
 	c.result.Outcome = event.Panicked // unless something else is decided
 	defer c.report()
-	c.do(handler)
+	c.do(&req, handler)
 	c.result.Record = c.Target.Name
 	return c.result
 }
 
 // do leaves its result in the call, where a panicking handler's is found too.
-func (c *Call) do(handler Handler) {
-	resources, err := c.identify()
+func (c *Call) do(req *Request, handler Handler) {
+	resources, err := c.identify(req)
 	if err != nil {
 		c.answer(err)
 		return
@@ -63,11 +66,7 @@ func (c *Call) do(handler Handler) {
 		c.run(handler)
 		return
 	}
-	if stop := c.detach(); stop != nil {
-		defer stop()
-	}
-	defer c.cancel(nil)
-	details := c.describe()
+	details := c.describe(req.Message)
 	if err = c.openHolder(); err == nil {
 		defer c.holder.Close()
 		err = c.acquire(details, resources)
@@ -76,28 +75,32 @@ func (c *Call) do(handler Handler) {
 		c.answer(err)
 		return
 	}
+	if stop := c.detach(); stop != nil {
+		defer stop()
+	}
+	defer c.cancel(nil)
 	c.watchCaller()
 	c.run(handler)
 }
 
 // identify finds the call's record, and the resources that it must lock.
-func (c *Call) identify() ([]policy.Resource, error) {
+func (c *Call) identify(req *Request) ([]policy.Resource, error) {
 	p := c.Policy
-	if c.Message == nil && !c.Job || p.Err != nil {
+	if req.Message == nil && !req.Job || p.Err != nil {
 		return nil, brokenRule{cmp.Or(p.Err, errors.New("the request is not a protobuf message"))}
 	}
-	if c.bypassed = p.Bypassed(c.Message); c.bypassed || c.LocksOnly {
-		key, _ := p.TryKey(c.caller, c.Message)
+	if c.bypassed = p.Bypassed(req.Message); c.bypassed || req.LocksOnly {
+		key, _ := p.TryKey(c.caller, req.Message)
 		c.Target.Entries = key.Entries // which the handler must not see, even so
 	}
 	if c.bypassed {
 		return nil, nil
 	}
-	resources, err := p.Resources(c.Message)
+	resources, err := p.Resources(req.Message)
 	if err != nil {
 		return nil, invalidRequest(err)
-	} else if !c.LocksOnly {
-		err = c.guard.identify(c.caller, &c.Request, &c.Target)
+	} else if !req.LocksOnly {
+		err = c.guard.identify(c.caller, req, &c.Target)
 	}
 	return resources, err
 }
@@ -134,5 +137,5 @@ func (c *Call) report() {
 		Elapsed: time.Since(c.start), Waited: c.holder.Waited.Total(), StoreTime: c.holder.StoreTime.Total(),
 		PendingWrites: c.guard.Leases.Pending(),
 	}
-	c.guard.Reporter.Report(c.caller, e, c.labels)
+	c.guard.Reporter.Report(c.caller, e, c.labels...)
 }

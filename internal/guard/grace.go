@@ -19,6 +19,9 @@ func (c *Call) detach() (stop context.CancelFunc) {
 		}
 	}
 	c.ctx, c.cancel = context.WithCancelCause(c.ctx)
+	if c.cancellable.Store(true); c.leaseLost.Load() {
+		c.cancel(lease.ErrLost)
+	}
 	return stop
 }
 

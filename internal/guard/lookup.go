@@ -13,8 +13,8 @@ import (
 // finished call, the result is what a duplicate that asks for replay would get.
 // An unfinished call that no retry can resume reads as abandoned. The error is a refusal.
 func (g *Guard) Lookup(ctx context.Context, p *policy.Policy, key []string) (_ record.Status, _ Result, err error) {
-	c := &Call{guard: g, caller: ctx, Request: Request{Policy: p, Key: key, WantsReplay: true}}
-	if c.Target, err = g.Identify(ctx, c.Request); err != nil {
+	c := &Call{guard: g, caller: ctx, Policy: p, wantsReplay: true}
+	if c.Target, err = g.Identify(ctx, Request{Policy: p, Key: key}); err != nil {
 		return "", Result{}, err
 	}
 	if c.Target.Scope == wire.GlobalScope {

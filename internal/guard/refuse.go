@@ -58,5 +58,5 @@ func (c *Call) refuse(cause error) Result {
 }
 
 func (c *Call) log(level slog.Level, message string, err error) {
-	c.guard.Reporter.Log(c.caller, level, message, c.Policy.Method, c.Target.Name, err, c.labels)
+	c.guard.Reporter.Log(c.caller, level, message, c.Policy.Method, c.Target.Name, err, c.labels...)
 }

@@ -42,7 +42,7 @@ func (c *Call) replay(r *record.Record) Result {
 }
 
 func (c *Call) wantsResponse() bool {
-	return c.Policy.Replay == pb.Replay_REPLAY_ALWAYS || c.Policy.Replay == pb.Replay_REPLAY_ON_REQUEST && c.WantsReplay
+	return c.Policy.Replay == pb.Replay_REPLAY_ALWAYS || c.Policy.Replay == pb.Replay_REPLAY_ON_REQUEST && c.wantsReplay
 }
 
 func (c *Call) open(r *record.Record) (*answer.Stored, error) {

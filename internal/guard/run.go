@@ -116,7 +116,7 @@ func (c *Call) errorRules() errorRules {
 
 func (c *Call) withoutRecord(err error) Result {
 	result := Result{Outcome: event.Unguarded, Err: c.guard.passOn(err, wire.Domain), Kept: hasKeep(err)}
-	if !c.LocksOnly && !c.bypassed {
+	if !c.locksOnly && !c.bypassed {
 		result.Outcome = event.Keyless
 	} else if len(c.locks) > 0 {
 		result.Outcome = event.Locked
@@ -142,11 +142,14 @@ func (c *Call) finish(outcome []byte) {
 func (c *Call) success(response proto.Message) []byte {
 	if p := c.Policy; response != nil && p.Replay != pb.Replay_REPLAY_NEVER {
 		var rest *answer.Stored // which most responses do without
-		header, trailer := c.headers()
+		header, trailer := c.recorded()
 		if name := p.NoteResponse(response); name != "" || len(header)+len(trailer) > 0 {
 			rest = &answer.Stored{ResponseType: name, Header: header, Trailer: trailer}
 		}
-		if plain, fits := answer.EncodeResponse(response, rest, p.MaxResponseBytes); fits {
+		buffer := record.Scratch()
+		defer buffer.Free()
+		if plain, fits := answer.AppendResponse(buffer.Bytes[:0], response, rest, p.MaxResponseBytes); fits {
+			buffer.Bytes = plain
 			return record.Seal(&c.Target.Identity, record.Succeeded, c.Target.Fingerprint, plain)
 		}
 	}
@@ -157,7 +160,7 @@ func (c *Call) success(response proto.Message) []byte {
 func (c *Call) failure(st *status.Status) []byte {
 	stored := new(answer.Stored)
 	if c.Policy.Replay != pb.Replay_REPLAY_NEVER {
-		stored.Header, stored.Trailer = c.headers()
+		stored.Header, stored.Trailer = c.recorded()
 	} else if c.Policy.Shared {
 		stored.PrivateTo = c.Target.Identity.Caller(c.Target.Scope)
 	}
@@ -165,9 +168,9 @@ func (c *Call) failure(st *status.Status) []byte {
 	return r.Seal(&c.Target.Identity, answer.EncodeFailure(st, stored))
 }
 
-func (c *Call) headers() (header, trailer []*answer.Pair) {
-	if c.Headers == nil {
+func (c *Call) recorded() (header, trailer []*answer.Pair) {
+	if c.headers == nil {
 		return nil, nil
 	}
-	return c.Headers.Recorded()
+	return c.headers.Recorded()
 }

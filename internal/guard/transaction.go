@@ -30,14 +30,14 @@ func (c *Call) Stage(ctx context.Context, tx store.Store, response any) error {
 	if last := c.commit.Load(); last != nil && last.committed {
 		return errors.New("idempotency: the call has already committed its record")
 	}
-	if headers, ok := c.Headers.(interface{ Staging(response any) }); ok { // a connect.Response carries headers of its own
+	if headers, ok := c.headers.(interface{ Staging(response any) }); ok { // a connect.Response carries headers of its own
 		headers.Staging(response)
 	}
-	if wrapper, ok := response.(interface{ Any() any }); ok && !c.Job { // as a connect.Response is
+	if wrapper, ok := response.(interface{ Any() any }); ok && !c.job { // as a connect.Response is
 		response = wrapper.Any()
 	}
 	message := policy.Message(response)
-	if c.Job { // whose result need not be protobuf
+	if c.job { // whose result need not be protobuf
 		message = answer.WholeValue(response)
 	}
 	// Until NoteCommit is called, the handler must not be taken to have succeeded.

@@ -97,7 +97,7 @@ func (l *Lease) readClock() (await func() *observation) {
 	wait := alongside(func() { clock = l.holder.get(l.request.Name) })
 	return func() *observation {
 		wait()
-		l.claim.Fence = max(l.claim.Fence, clock.Now.UnixMicro())
+		l.fence = max(l.fence, clock.Now.UnixMicro())
 		return clock
 	}
 }

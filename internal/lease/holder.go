@@ -14,7 +14,7 @@ import (
 type Terms struct {
 	// Method and Labels say in events and the log which call it is.
 	Method string
-	Labels slog.Attr
+	Labels []slog.Attr
 	Lease  time.Duration
 	// WaitUntil is when the call stops waiting for other calls.
 	WaitUntil time.Time

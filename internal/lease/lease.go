@@ -32,10 +32,13 @@ type Lease struct {
 	// mu guards the rest. It is never held across a store operation, so a slow
 	// renewal cannot hold up the outcome.
 	mu          sync.Mutex
-	claim       record.Record
+	owner       record.Owner // with the next three, the claim
+	revision    uint32
+	fence       int64
+	details     []byte
 	written     []byte        // the last claim known to be stored, which the next swap expects
-	renewedAt   time.Duration // when that was sent, counted from began
-	keptUntil   time.Time     // before this, no expiry can explain a missing record
+	renewedAt   time.Duration // when that was sent, counted from began as keptUntil is
+	keptUntil   time.Duration // before this, no expiry can explain a missing record
 	staged      []byte        // the outcome that the handler's transaction wrote
 	held        bool          // neither settled nor lost
 	leading     bool
@@ -44,20 +47,24 @@ type Lease struct {
 }
 
 func newLease(h *Holder, req *Request, q *waitQueue, prior *observation, now time.Time) *Lease {
-	l := &Lease{holder: h, queue: q, request: req, prior: prior, began: now}
-	l.claim = record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: record.NewOwner(), Retention: req.Retention, Details: req.Details}
+	l := &Lease{holder: h, queue: q, request: req, prior: prior, began: now, owner: record.NewOwner(), details: req.Details}
 	if req.Resume != nil && prior.Status == record.StatusUnfinished {
-		l.claim.Details, _ = req.Resume(&prior.Record) // which obstacle has seen succeed
+		l.details, _ = req.Resume(&prior.Record) // which obstacle has seen succeed
 	}
 	if req.lock != nil {
 		// The number exceeds every earlier one of this lock: by the record while
 		// there is one, and by the store's clock once that has expired or been lost.
 		// It is as old as the read of that clock, so the lease counts from then.
 		// For a guess, claim reads the clock.
-		l.claim.Fence, l.began = max(prior.Fence+1, prior.Now.UnixMicro()), prior.readAt
+		l.fence, l.began = max(prior.Fence+1, prior.Now.UnixMicro()), prior.readAt
 	}
-	l.written = l.claim.Encode()
+	l.written = l.encodeClaim()
 	return l
+}
+
+func (l *Lease) encodeClaim() []byte {
+	req := l.request
+	return (&record.Record{State: record.Claimed, Fingerprint: req.Fingerprint, Owner: l.owner, Revision: l.revision, Retention: req.Retention, Fence: l.fence, Details: l.details}).Encode()
 }
 
 // ttl is the time for which a claim is stored.
@@ -78,14 +85,14 @@ func (l *Lease) Takeover() bool {
 func (l *Lease) Details() []byte {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.claim.Details
+	return l.details
 }
 
 // Update stores the claim with new details. It succeeds only if the store still
 // has this very claim, and the lease is then good for some time yet.
 func (l *Lease) Update(details []byte) error {
 	l.mu.Lock()
-	l.claim.Details = details
+	l.details = details
 	l.mu.Unlock()
 	sent := time.Now()
 	err := l.send(leaseHolder, &write{needsClaim: true})
@@ -105,14 +112,14 @@ func (l *Lease) StoreError() error { return l.storeErr }
 func (l *Lease) Fence() (number int64, held bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.claim.Fence, l.held
+	return l.fence, l.held
 }
 
 // start tells the followers of a granted lease, and begins to renew it.
 func (l *Lease) start() *Lease {
 	h, term := l.holder, l.holder.terms.Lease
 	l.queue.nextPoll, l.queue.pollInterval = time.Time{}, 0
-	l.held, l.leading, l.keptUntil = true, true, l.began.Add(l.leastLife())
+	l.held, l.leading, l.keptUntil = true, true, l.leastLife()
 	age := time.Since(l.began)
 	l.timers.owner = l
 	h.manager.timers.add(&l.timers, term/renewalsPerLease-age)

@@ -129,7 +129,7 @@ var incidentMessages = map[string]string{
 func (m *Manager) report(l *Lease, outcome string, cause error) {
 	ctx, method := context.Background(), l.holder.terms.Method
 	if cause != nil {
-		m.reporter.Log(ctx, slog.LevelError, incidentMessages[outcome], method, l.request.Name, cause, l.holder.terms.Labels)
+		m.reporter.Log(ctx, slog.LevelError, incidentMessages[outcome], method, l.request.Name, cause, l.holder.terms.Labels...)
 	}
-	m.reporter.Report(ctx, event.Event{Method: method, Outcome: outcome, Record: l.request.Name, Background: true, PendingWrites: m.Pending()}, slog.Attr{})
+	m.reporter.Report(ctx, event.Event{Method: method, Outcome: outcome, Record: l.request.Name, Background: true, PendingWrites: m.Pending()})
 }

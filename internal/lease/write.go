@@ -99,14 +99,12 @@ func (l *Lease) prepare(w *write, expected []byte, sent time.Time) (value []byte
 	case w.kind == renewal:
 		// New bytes make a takeover that read the old ones fail. Encoding them only
 		// now keeps a slow renewal from putting back older details.
-		l.claim.Revision++
-		value, ttl = l.claim.Encode(), l.ttl()
+		l.revision++
+		value, ttl = l.encodeClaim(), l.ttl()
 	case expected == nil && w.ifExpired != nil:
 		value, ttl = w.ifExpired, record.ReleasedTTL
 	}
-	if expiry := sent.Add(ttl); expiry.Before(l.keptUntil) {
-		l.keptUntil = expiry // the write may land, whatever the store answers
-	}
+	l.keptUntil = min(l.keptUntil, sent.Sub(l.began)+ttl) // the write may land, whatever the store answers
 	return value, ttl
 }
 
@@ -114,14 +112,14 @@ func (l *Lease) noteRenewed(value []byte, sent time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.written, l.renewedAt = value, sent.Sub(l.began); l.held {
-		l.keptUntil = sent.Add(l.leastLife())
+		l.keptUntil = l.renewedAt + l.leastLife()
 	}
 }
 
 // mayReplace returns nil if w may be tried on what a failed swap found in place of the acknowledged claim.
 func (l *Lease) mayReplace(w *write, value, acknowledged []byte) error {
 	l.mu.Lock()
-	staged, owner := l.staged, l.claim.Owner
+	staged, owner := l.staged, l.owner
 	l.mu.Unlock()
 	found, _ := record.Decode(value)
 	known, _ := record.Decode(acknowledged)
@@ -144,8 +142,8 @@ func (l *Lease) mayReplace(w *write, value, acknowledged []byte) error {
 // A claim that was never acknowledged has no keptUntil.
 func (l *Lease) reportForgotten() {
 	l.mu.Lock()
-	tooEarly := time.Now().Before(l.keptUntil)
-	l.keptUntil = time.Time{}
+	tooEarly := time.Since(l.began) < l.keptUntil
+	l.keptUntil = 0
 	l.mu.Unlock()
 	if tooEarly {
 		l.holder.manager.report(l, event.ClaimForgotten, errForgotten)

@@ -29,8 +29,10 @@ func Seal(id *Identity, state State, fingerprint Fingerprint, answer []byte) []b
 func (r *Record) Seal(id *Identity, answer []byte) []byte {
 	codec := byte(codecNone)
 	if len(answer) >= compressFrom {
-		if compressed := s2.Encode(nil, answer); len(compressed) < len(answer) {
-			codec, answer = codecS2, compressed
+		compressed := Scratch()
+		defer compressed.Free()
+		if compressed.Bytes = s2.Encode(compressed.Bytes, answer); len(compressed.Bytes) < len(answer) {
+			codec, answer = codecS2, compressed.Bytes
 		}
 	}
 	header := r.header(sealOverhead + 1 + len(answer))

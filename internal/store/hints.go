@@ -9,9 +9,6 @@ import (
 // Hints tell a store more about one operation. They travel in its context, so
 // they pass through any wrapper. The zero value is the safe one.
 type Hints struct {
-	// MayForget is set for a write whose loss in a failover would let no work
-	// run again, so that it need not wait for replicas.
-	MayForget bool
 	// SendBy, unless zero, is when the operation becomes too late to be answered
 	// in time. If it is still queued then, it is best failed with ErrNotApplied.
 	SendBy time.Time
@@ -22,6 +19,9 @@ type Hints struct {
 	DoneSuffices bool
 	// Large is set if that record may be over LargeValue.
 	Large bool
+	// MayForget is set for a write whose loss in a failover would let no work
+	// run again, so that it need not wait for replicas.
+	MayForget bool
 	// Warn logs something that the operator should know but that fails no call.
 	// It is nil outside a guard.
 	Warn func(error)

@@ -5,6 +5,7 @@ package answer
 
 import (
 	"fmt"
+	"slices"
 
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
@@ -25,15 +26,15 @@ const (
 // responseField is the number of Stored.response.
 const responseField = 1
 
-// EncodeResponse returns a stored answer made of response and rest, which may be
+// AppendResponse appends a stored answer made of response and rest, which may be
 // nil. It reports false if the response is over limit or cannot be encoded.
-func EncodeResponse(response proto.Message, rest *Stored, limit int) ([]byte, bool) {
+func AppendResponse(b []byte, response proto.Message, rest *Stored, limit int) ([]byte, bool) {
 	size := proto.Size(response)
 	if size+pairBytes(rest.GetHeader())+pairBytes(rest.GetTrailer()) > limit {
 		return nil, false
 	}
 	// The response is encoded straight into its field, so that it is not copied.
-	b := protowire.AppendVarint(protowire.AppendTag(make([]byte, 0, size+8), responseField, protowire.BytesType), uint64(size))
+	b = protowire.AppendVarint(protowire.AppendTag(slices.Grow(b, size+8), responseField, protowire.BytesType), uint64(size))
 	end := len(b) + size
 	b, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(b, response)
 	if err != nil || len(b) != end {

@@ -38,7 +38,7 @@ func TestGolden(t *testing.T) {
 func TestLimitCountsMetadata(t *testing.T) {
 	response, rest := wrapperspb.String("x"), &Stored{Header: Pairs(metadata.Pairs("h", "1"))}
 	for limit, want := range map[int]bool{4: false, 5: true} {
-		if _, fits := EncodeResponse(response, rest, limit); fits != want {
+		if _, fits := AppendResponse(nil, response, rest, limit); fits != want {
 			t.Errorf("limit %d: fits = %t", limit, fits)
 		}
 	}

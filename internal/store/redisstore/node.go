@@ -22,10 +22,10 @@ type node struct {
 	client *redis.Client
 	copies sync.Map // of client, by their timeout
 	// Large operations have a batcher of their own, so that the rest do not wait behind them.
-	small, large batcher.Batcher[attempt]
-	deadlines    store.Deadlines
-	replicas     replicas
-	sharding     sharding
+	small, large                    batcher.Batcher[attempt]
+	inlineDeadlines, batchDeadlines store.Deadlines
+	replicas                        replicas
+	sharding                        sharding
 
 	// healthy is false at first and after a network failure. Nothing is sent
 	// then until an inspection succeeds, so an outage leaves few writes in doubt.
@@ -137,13 +137,12 @@ func (n *node) send(b *batcher.Batch[attempt]) (answered bool) {
 		// for a connection, for four replies as that opens, and for its own. Each wait gets at most
 		// a seventh of the time, the first up to two, and an operation that runs out of it is resent.
 		ops, limit := b.Take(), roundDown(b.Deadline.Sub(now)/7)
-		return len(ops) > 0 && n.exchange(n.deadlines.Bound(ops[0].Context, now, limit, limit), limit, ops, 0, b.Deadline)
+		return len(ops) > 0 && n.exchange(n.inlineDeadlines.Bound(ops[0].Context, now, limit, limit), limit, ops, 0, b.Deadline)
 	}
 	// The round trip may outlast the callers a little, so that a connection that is
 	// slow to open is there for the next.
 	limit := max(0, b.Deadline.Sub(now)) + max(time.Second, b.Overtime)
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
-	defer cancel()
+	ctx := n.batchDeadlines.Bound(context.Background(), now, limit, limit/8)
 	var err error
 	wasHealthy := n.healthy.Load()
 	if !wasHealthy {
