@@ -136,6 +136,26 @@ func TestAFreeLockCostsNoRoundTripOnTheWayIn(t *testing.T) {
 	})
 }
 
+func TestALockThatAnotherServerFreedCostsOneRoundTripOnceNobodyCanBeWaiting(t *testing.T) {
+	for pause, trips := range map[time.Duration]time.Duration{0: 5, time.Second: 4} {
+		subtest(t, pause.String(), func(t *testing.T) {
+			const trip = 10 * time.Millisecond
+			var fences []int64
+			noting := setup{handler: func(ctx context.Context, _ any, _ *testpb.Response) error {
+				fence, _ := idempotency.Fence(ctx, "account", "a")
+				fences = append(fences, fence)
+				return nil
+			}}
+			a, b := servePair(t, noting, noting)
+			a.call(keyed(t, "first"), lockedMethod, transfer("a", "")).ran()
+			time.Sleep(pause)
+			away(b, trip)
+			b.call(keyed(t, "second"), lockedMethod, transfer("a", "")).ran().after(trips * trip)
+			equal(t, "that the fences rise", fences[0] < fences[1], true)
+		})
+	}
+}
+
 // The first call asks for its lock late, when its duplicate has taken that alongside the key.
 func TestADuplicateDoesNotKeepTheLockFromTheCallThatItWaitsFor(t *testing.T) {
 	bubble(t, func(t *testing.T) {

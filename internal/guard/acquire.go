@@ -68,7 +68,11 @@ func (c *Call) lock(resources []policy.Resource) error {
 		}
 	}
 	for i := 0; i < len(resources) && c.storeErr == nil; i++ {
-		lock, err := c.holder.Lock(lockName(resources[i]), beforeWait)
+		name := c.claim.NextLock
+		if i > 0 || name == "" {
+			name = lockName(resources[i])
+		}
+		lock, err := c.holder.Lock(name, beforeWait)
 		_, storeDown := errors.AsType[*lease.StoreError](err)
 		switch {
 		case err == nil:

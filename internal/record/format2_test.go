@@ -68,3 +68,15 @@ func TestADamagedFormat2ClaimIsUnreadable(t *testing.T) {
 		}
 	}
 }
+
+func TestNewDetailsAreEncodedAsTheirMessageIs(t *testing.T) {
+	rest := proto.CloneOf(goldenDetails)
+	rest.Method, rest.StartTime, rest.Server, rest.TraceId = nil, 0, nil, nil
+	if got := NewDetails("/a/b", time.UnixMilli(1000), []byte("h/1"), []byte{0xab, 0xcd}, rest); !bytes.Equal(got, unhex(t, goldenDetailBytes)) {
+		t.Errorf("got %x", got)
+	}
+	least := &Details{Method: []byte("/a/b"), StartTime: 1000, Server: []byte("h/1")}
+	if got := NewDetails("/a/b", time.UnixMilli(1000), []byte("h/1"), nil, nil); !bytes.Equal(got, least.Encode()) {
+		t.Errorf("with nothing optional, got %x", got)
+	}
+}

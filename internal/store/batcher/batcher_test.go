@@ -143,3 +143,22 @@ func TestLargeValuesToADistantServerGoAtOnce(t *testing.T) {
 		}
 	})
 }
+
+func TestOneOfSeveralServersGetsASecondTripOnlyForAFullBatch(t *testing.T) {
+	for callers, want := range map[int]time.Duration{1: 2 * ms, 32: ms + ms/10} {
+		synctest.Test(t, func(t *testing.T) {
+			d, start := newDoubler(0, ms), time.Now()
+			d.OneOfSeveral = true
+			var all sync.WaitGroup
+			call := func() { _, _ = d.Do(t.Context(), new(Op[int])) }
+			all.Go(call)
+			time.Sleep(ms / 10)
+			for range callers {
+				all.Go(call)
+			}
+			if all.Wait(); time.Since(start) != want {
+				t.Errorf("%d callers behind a round trip ended after %v, want %v", callers, time.Since(start), want)
+			}
+		})
+	}
+}

@@ -97,7 +97,7 @@ func (r *request) fallback() command {
 }
 
 // nativeCmd keeps a nil reply, which is the usual one, from being an error. go-redis
-// would test that against each kind that it retries, at a tenth of a lone call's cost.
+// would test that against each kind that it retries, which is slow.
 type nativeCmd struct {
 	redis.StringCmd
 	sawNil bool

@@ -53,7 +53,8 @@ func (s *replicaSet) expect(n int, since time.Time) {
 }
 
 // observe takes in a round trip that ended now, and the replicas that its report lists.
-func (s *replicaSet) observe(w wait, online map[string]int64, now time.Time) {
+// It reports whether one that joined during that round trip is not among them.
+func (s *replicaSet) observe(w wait, online map[string]int64, now time.Time) (stale bool) {
 	if len(online) >= s.expected || now.Sub(s.expectedSince) >= failoverTime {
 		s.expected = 0
 	}
@@ -63,6 +64,7 @@ func (s *replicaSet) observe(w wait, online map[string]int64, now time.Time) {
 			delete(s.members, addr)
 		case w.start.Before(m.joined):
 			// Round trips overlap, so this report may be older than the one that listed it.
+			stale = stale || !isOnline
 		case m.standing != left && !isOnline:
 			// It may have left long before this round trip, but nothing shows that.
 			s.members[addr] = member{standing: left, since: w.start}
@@ -92,6 +94,7 @@ func (s *replicaSet) observe(w wait, online map[string]int64, now time.Time) {
 		s.members[addr] = m
 	}
 	s.offset, s.reported = max(s.offset, w.report.number("master_repl_offset")), now
+	return stale
 }
 
 // demand is what a write needs in order to outlive a failover.

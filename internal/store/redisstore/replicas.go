@@ -96,7 +96,7 @@ func (r *replicas) observe(w wait) demand {
 	if count != set.lastCount {
 		set.expect(counted, w.start)
 	}
-	set.observe(w, online, now)
+	stale := set.observe(w, online, now)
 	r.sets[id], r.last, set.lastCount = set, set, cmp.Or(count, set.lastCount)
 	maps.DeleteFunc(r.sets, func(_ string, s *replicaSet) bool { return now.Sub(s.reported) > time.Minute })
 	need := set.demand()
@@ -104,11 +104,8 @@ func (r *replicas) observe(w wait) demand {
 	// A primary has a backlog from when a replica starts to sync until an hour after the last has left.
 	r.exist.Store(len(set.members) > 0 || need.left || len(r.sets) > 1 || w.report["repl_backlog_active"] == "1")
 	r.missing.Store(need.missing)
-	for addr, m := range set.members {
-		if _, isOnline := online[addr]; !isOnline && w.start.Before(m.joined) {
-			// It may have left after all, so these writes are sent again for a newer report.
-			need.acks = max(need.acks, w.asked+1, w.got+1)
-		}
+	if stale { // the replica may have left after all, so these writes are sent again for a newer report
+		need.acks = max(need.acks, w.asked+1, w.got+1)
 	}
 	return need
 }
