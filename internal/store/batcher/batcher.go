@@ -25,7 +25,6 @@ const (
 	maxSenders, maxBytesInFlight = 16, 4 << 20
 	// Up to maxInline callers gain less from sharing than it costs to hand over to a sender.
 	maxInline = 4
-	maxYields = 3
 	// A round trip that has taken stallTime, and twice the fastest, no longer keeps another from starting.
 	stallTime = 20 * time.Millisecond
 )
@@ -172,8 +171,8 @@ func (b *Batcher[Work]) submit(op *Op[Work]) <-chan struct{} {
 // drain sends batches for as long as it is wanted.
 func (b *Batcher[Work]) drain() {
 	for {
+		runtime.Gosched() // callers that are ready to run join this batch
 		b.mu.Lock()
-		b.gather()
 		if b.senders--; !b.wantsSender() {
 			b.mu.Unlock()
 			return
@@ -201,16 +200,6 @@ func (b *Batcher[Work]) noteStall() {
 func (b *Batcher[Work]) isFull(batch *Batch[Work]) bool {
 	_, limit := pace(b.callers, b.fastestTrip)
 	return len(batch.ops) >= limit || batch.bytes >= maxBatchBytes
-}
-
-// gather lets callers that are ready to run join the next batch, for as long as more come.
-func (b *Batcher[Work]) gather() {
-	for yields, before := 0, -1; yields < maxYields && b.callers > before && (len(b.queue) == 0 || !b.isFull(b.queue[0])); yields++ {
-		before = b.callers
-		b.mu.Unlock()
-		runtime.Gosched()
-		b.mu.Lock()
-	}
 }
 
 func (b *Batcher[Work]) wantsSender() bool {
