@@ -80,8 +80,7 @@ func TestExpiredKeysLeaveNothingBehind(t *testing.T) {
 			return liveHeap()
 		}
 		expire := func() (heap int64, goroutines int) {
-			time.Sleep(2 * time.Minute)
-			synctest.Wait()
+			synctest.Sleep(2 * time.Minute)
 			return liveHeap(), runtime.NumGoroutine()
 		}
 		come("warm", 200)

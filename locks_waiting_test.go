@@ -137,9 +137,9 @@ func TestAFreeLockCostsNoRoundTripOnTheWayIn(t *testing.T) {
 }
 
 func TestALockThatAnotherServerFreedCostsOneRoundTripOnceNobodyCanBeWaiting(t *testing.T) {
-	for pause, trips := range map[time.Duration]time.Duration{0: 5, time.Second: 4} {
+	const trip = 10 * time.Millisecond
+	for pause, want := range map[time.Duration]time.Duration{0: 5 * trip, time.Second: 4 * trip} {
 		subtest(t, pause.String(), func(t *testing.T) {
-			const trip = 10 * time.Millisecond
 			var fences []int64
 			noting := setup{handler: func(ctx context.Context, _ any, _ *testpb.Response) error {
 				fence, _ := idempotency.Fence(ctx, "account", "a")
@@ -150,7 +150,7 @@ func TestALockThatAnotherServerFreedCostsOneRoundTripOnceNobodyCanBeWaiting(t *t
 			a.call(keyed(t, "first"), lockedMethod, transfer("a", "")).ran()
 			time.Sleep(pause)
 			away(b, trip)
-			b.call(keyed(t, "second"), lockedMethod, transfer("a", "")).ran().after(trips * trip)
+			b.call(keyed(t, "second"), lockedMethod, transfer("a", "")).ran().after(want)
 			equal(t, "that the fences rise", fences[0] < fences[1], true)
 		})
 	}

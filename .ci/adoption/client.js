@@ -2,21 +2,20 @@
 // service-config.json are that page's own code blocks.
 //
 // Usage: node client.js SERVER_PROGRAM PROTO_DIRECTORY...
-'use strict';
 
-const assert = require('node:assert/strict');
-const { spawn } = require('node:child_process');
-const { randomUUID } = require('node:crypto');
-const { once } = require('node:events');
-const { readFileSync } = require('node:fs');
-const { createInterface } = require('node:readline');
-const { setTimeout: sleep } = require('node:timers/promises');
-const grpc = require('@grpc/grpc-js');
-const protoLoader = require('@grpc/proto-loader');
+import assert from 'node:assert/strict';
+import { spawn } from 'node:child_process';
+import { randomUUID } from 'node:crypto';
+import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
+import { createInterface } from 'node:readline';
+import { setTimeout as sleep } from 'node:timers/promises';
+import grpc from '@grpc/grpc-js';
+import protoLoader from '@grpc/proto-loader';
 
 const [program, ...includeDirs] = process.argv.slice(2);
 const protos = protoLoader.loadSync(['shop/v1/shop.proto', 'details.proto'], {
-  includeDirs: [...includeDirs, __dirname],
+  includeDirs: [...includeDirs, import.meta.dirname],
   keepCase: true,
   longs: Number,
   defaults: true,
@@ -77,7 +76,7 @@ async function expectOneRun(what, order, place) {
 async function check(address) {
   const connect = (options) => new ShopService(address, grpc.credentials.createInsecure(), options);
   const plain = connect({});
-  const retrying = connect({ 'grpc.service_config': readFileSync(`${__dirname}/service-config.json`, 'utf8') });
+  const retrying = connect({ 'grpc.service_config': readFileSync(`${import.meta.dirname}/service-config.json`, 'utf8') });
 
   const key = randomUUID();
   expect('a first call', await attempt(plain, 'tea', key), { code: 'OK', order: 1 });
@@ -98,17 +97,8 @@ async function check(address) {
   retrying.close();
 }
 
-async function main() {
-  const server = spawn(program, { stdio: ['pipe', 'pipe', 'inherit'] });
-  for await (const address of createInterface(server.stdout)) {
-    await check(address);
-    server.stdin.end();
-    return;
-  }
-  throw new Error('the server did not start');
-}
-
-main().catch((error) => {
-  console.error(error);
-  process.exit(1);
-});
+const server = spawn(program, { stdio: ['pipe', 'pipe', 'inherit'] });
+const { value: address } = await createInterface(server.stdout)[Symbol.asyncIterator]().next();
+assert(address, 'the server did not start');
+await check(address);
+server.stdin.end();

@@ -133,8 +133,8 @@ func TestKilledCallIsListedReleasedAndRetried(t *testing.T) {
 	}
 
 	c := onRedis(t, "redis://"+db.Addr)
-	listed := runJSON[listed](c, exitFinding, "list").Abandoned
-	byCall := runJSON[recordReport](c, exitOK, "inspect", "-scope", "ann", "-method", guarded, "-key", "cart-42")
+	listed := c.runJSON[listed](exitFinding, "list").Abandoned
+	byCall := c.runJSON[recordReport](exitOK, "inspect", "-scope", "ann", "-method", guarded, "-key", "cart-42")
 	if len(listed) != 1 || listed[0].Name != byCall.Name || byCall.State != reconcile.Abandoned {
 		t.Fatalf("list found %+v, and inspect %+v", listed, byCall)
 	}

@@ -51,7 +51,7 @@ func TestLintAgreesWithTheStartUpCheck(t *testing.T) {
 	guarded, unguarded, checkErr := newGuard(t, idempotency.NewMemoryStore()).Check(t.Context(), server)
 	c := cli{T: t, stdin: descriptorSet(t, testpb.File_test_testpb_test_proto)}
 
-	reflected := runJSON[lintReport](c, exitFinding, "lint", "-plaintext", "-server", serve(t, server))
+	reflected := c.runJSON[lintReport](exitFinding, "lint", "-plaintext", "-server", serve(t, server))
 	if !slices.Equal(reflected.Guarded, guarded) || !slices.Equal(reflected.Unguarded, unguarded) || len(reflected.Faults) != len(testpb.Broken_ServiceDesc.Methods)+1 {
 		t.Errorf("lint found %+v, and Check %q and %q", reflected, guarded, unguarded)
 	}
@@ -60,7 +60,7 @@ func TestLintAgreesWithTheStartUpCheck(t *testing.T) {
 			t.Errorf("Check did not find %q", fault)
 		}
 	}
-	if fromFile := runJSON[lintReport](c, exitFinding, "lint", "-descriptors", "-"); !slices.Equal(fromFile.Guarded, guarded) || !slices.Equal(fromFile.Faults, reflected.Faults) {
+	if fromFile := c.runJSON[lintReport](exitFinding, "lint", "-descriptors", "-"); !slices.Equal(fromFile.Guarded, guarded) || !slices.Equal(fromFile.Faults, reflected.Faults) {
 		t.Errorf("the descriptor set gave %+v, and reflection %+v", fromFile, reflected)
 	}
 }
@@ -80,7 +80,7 @@ func TestLintTellsReadsFromMethodsThatAreGuardedWhenKeyed(t *testing.T) {
 		options.ProtoReflect().SetUnknown(protowire.AppendString(protowire.AppendTag(nil, 72295728, protowire.BytesType), "\x12\x02/x"))
 		file.Service[0].Method[0].Options = options
 	})}
-	if r := runJSON[lintReport](c, exitOK, "lint", "-descriptors", "-"); !slices.Equal(r.Reads, []string{plain, read}) || !slices.Equal(r.GuardedWhenKeyed, []string{locked}) {
+	if r := c.runJSON[lintReport](exitOK, "lint", "-descriptors", "-"); !slices.Equal(r.Reads, []string{plain, read}) || !slices.Equal(r.GuardedWhenKeyed, []string{locked}) {
 		t.Errorf("lint found %+v", r)
 	}
 	c.says(exitOK, "guarded when keyed "+locked+" read "+plain+" read "+read+" unguarded "+testpb.Shop_Disabled_FullMethodName, "lint", "-descriptors", "-")

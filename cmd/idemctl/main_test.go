@@ -58,7 +58,7 @@ func (c cli) says(want int, text string, args ...string) string {
 	return out
 }
 
-func runJSON[R any](c cli, want int, args ...string) (report R) {
+func (c cli) runJSON[R any](want int, args ...string) (report R) {
 	c.Helper()
 	must(c.T, json.Unmarshal([]byte(c.run(want, append(args, "-json")...)), &report))
 	return report
@@ -150,7 +150,7 @@ func TestBadArgumentsNameTheirCause(t *testing.T) {
 func TestErrorsAreJSONWhenAsked(t *testing.T) {
 	t.Parallel()
 	for _, line := range []string{"list", "list -bogus", "bogus"} {
-		if failure := runJSON[map[string]string](cli{T: t}, exitUsage, strings.Fields(line)...); failure["error"] == "" {
+		if failure := (cli{T: t}).runJSON[map[string]string](exitUsage, strings.Fields(line)...); failure["error"] == "" {
 			t.Errorf("%s: no error in %v", line, failure)
 		}
 	}

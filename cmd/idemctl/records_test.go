@@ -33,7 +33,7 @@ func abandon(t *testing.T, guard *idempotency.Guard, method, key string) string 
 
 func (c cli) finds(name string, args ...string) {
 	c.Helper()
-	if got := runJSON[recordReport](c, exitOK, append([]string{"inspect"}, args...)...); got.Name != name {
+	if got := c.runJSON[recordReport](exitOK, append([]string{"inspect"}, args...)...); got.Name != name {
 		c.Errorf("inspect %q found %s, want %s", args, got.Name, name)
 	}
 }
@@ -108,7 +108,7 @@ func TestResolveLeavesRunningAndSucceededCallsAlone(t *testing.T) {
 	c := onRedis(t, db.Addr)
 
 	idempotencytest.StageRunning(t, guard, idempotencytest.Call{Scope: "ann", Method: guarded, Key: "live", Request: new(testpb.Request)})
-	if r := runJSON[recordReport](c, exitFinding, "resolve", "-as=released", "-scope=ann", "-key=live", "-method", guarded); r.State != reconcile.Running || r.Refusal == "" {
+	if r := c.runJSON[recordReport](exitFinding, "resolve", "-as=released", "-scope=ann", "-key=live", "-method", guarded); r.State != reconcile.Running || r.Refusal == "" {
 		t.Errorf("resolving a running call gave %+v", r)
 	}
 	name := abandon(t, guard, guarded, "k")
@@ -130,7 +130,7 @@ func listsAndResolves(c cli, store idempotency.Store, calls int, flags ...string
 		want = append(want, abandon(c.T, guard, guarded, fmt.Sprint(i)))
 	}
 	c.says(exitOK, "state released", append(flags, "resolve", "-as", "released", want[0])...)
-	for _, record := range runJSON[listed](c, exitFinding, append(flags, "list")...).Abandoned {
+	for _, record := range c.runJSON[listed](exitFinding, append(flags, "list")...).Abandoned {
 		got = append(got, record.Name)
 	}
 	if want = slices.Sorted(slices.Values(want[1:])); !slices.Equal(got, want) {

@@ -12,7 +12,7 @@ import (
 // grades checks doctor's grades for one server. Round trips depend on the machine.
 func (c cli) grades(code int, server string, want map[string]grade, flags ...string) {
 	c.Helper()
-	report, got := runJSON[doctorReport](c, code, append(flags, "doctor")...), map[string]grade{}
+	report, got := c.runJSON[doctorReport](code, append(flags, "doctor")...), map[string]grade{}
 	for _, f := range report.Findings {
 		if _, asked := want[f.Check]; asked && strings.HasPrefix(f.Server, server) {
 			got[f.Check] = f.Grade

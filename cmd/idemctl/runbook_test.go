@@ -125,7 +125,7 @@ func TestRunbook(t *testing.T) {
 
 	// The killed calls' leases have not lapsed yet.
 	o.says(exitFinding, "order_no=K-2", "list")
-	found := runJSON[listed](o.cli, exitFinding, "list")
+	found := o.runJSON[listed](exitFinding, "list")
 	if !slices.Equal(orderNumbers(found.Abandoned), []string{"K-1", "K-2", "K-3"}) || !slices.Equal(orderNumbers(found.Failed), failed) {
 		t.Fatalf("list found %+v", found)
 	}
@@ -138,7 +138,7 @@ func TestRunbook(t *testing.T) {
 
 	o.says(exitOK, "method "+place+" label order_no=K-", "inspect", found.Abandoned[0].Name)
 	o.says(exitOK, "resolved 1 of 1", o.preview("order_no=K-1", "resolve -as succeeded -label order_no=K-1")...)
-	for _, left := range runJSON[listed](o.cli, exitFinding, "list").Abandoned {
+	for _, left := range o.runJSON[listed](exitFinding, "list").Abandoned {
 		o.says(exitOK, "state released", "resolve", left.Name, "-as", "released")
 	}
 	o.send(codes.AlreadyExists, place, "K-1")
@@ -185,7 +185,7 @@ func TestAConfirmationHoldsOnlyForWhatWasPreviewed(t *testing.T) {
 	confirmed = o.preview("these 2", release)
 	o.send(codes.Unavailable, place, "3")
 	o.says(exitFinding, stale, confirmed...)
-	if left := runJSON[listed](o.cli, exitFinding, "list").Failed; len(left) != 3 {
+	if left := o.runJSON[listed](exitFinding, "list").Failed; len(left) != 3 {
 		t.Errorf("the failures are %+v", left)
 	}
 }
@@ -200,7 +200,7 @@ func TestFilters(t *testing.T) {
 		"": "1 2 1", "-state=abandoned,unfinished": "1 0 1", "-method=" + place: "0 2 0", "-older-than=0s": "0 2 1", "-newer-than=1h": "0 2 1",
 		"-label=order_no=4": "0 0 1", "-label=order_no=" + strings.Repeat("9", 70): "0 1 0",
 	} {
-		found := runJSON[listed](o.cli, exitFinding, strings.Fields("list "+filter)...)
+		found := o.runJSON[listed](exitFinding, strings.Fields("list "+filter)...)
 		if got := fmt.Sprint(len(found.Abandoned), len(found.Failed), len(found.Unfinished)); got != want {
 			t.Errorf("list %s found %s, want %s", filter, got, want)
 		}
@@ -221,7 +221,7 @@ func TestUnfinishedCalls(t *testing.T) {
 	o.says(exitFinding, "resolved 1 of 4", o.preview("the call has steps", "resolve -as released -newer-than 1h")...)
 	o.send(codes.Unknown, ship, "again", "sent", "undone")
 
-	name := runJSON[listed](o.cli, exitFinding, "list", "-label", "order_no=again").Unfinished[0].Name
+	name := o.runJSON[listed](exitFinding, "list", "-label", "order_no=again").Unfinished[0].Name
 	o.says(exitOK, `step pack: succeeded step "send sms": in_doubt Unavailable (a Once)`, "inspect", name)
 	o.says(exitFinding, "not held up by the step", "resolve", name, "-step", "pack", "-as", "released")
 	o.says(exitOK, `"send sms": failed`, "resolve", name, "-step", "send sms", "-as", "released")
@@ -259,7 +259,7 @@ func TestListTellsLiveCallsFromSilentOnes(t *testing.T) {
 	must(t, <-answered)
 
 	idempotencytest.StageRunning(t, guard, idempotencytest.Call{Scope: "ann", Method: place, Key: "k", Request: new(testpb.LabelledRequest)})
-	if found := runJSON[listed](c, exitFinding, "list", "-wait", "300ms"); len(found.Running) != 1 {
+	if found := c.runJSON[listed](exitFinding, "list", "-wait", "300ms"); len(found.Running) != 1 {
 		t.Errorf("list found %+v", found)
 	}
 	c.says(exitFinding, "the record is running", "resolve", "-as", "released", "-state", "running")

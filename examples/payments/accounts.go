@@ -10,7 +10,6 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/examples/payments/paymentsv1"
-	"github.com/idempotency/idempotency/ext/pgstore"
 	"github.com/idempotency/idempotency/ext/sqlguard"
 )
 
@@ -63,7 +62,7 @@ func (s *service) Transfer(ctx context.Context, request *paymentsv1.TransferRequ
 	if from == to {
 		return nil, status.Error(codes.InvalidArgument, "the two accounts are the same")
 	}
-	receipt, err := pgstore.Transact(ctx, s.records, s.db, func(tx pgx.Tx) (*paymentsv1.Receipt, error) {
+	receipt, err := s.records.Transact(ctx, s.db, func(tx pgx.Tx) (*paymentsv1.Receipt, error) {
 		// Opposite transfers would deadlock if each took its own account first.
 		changes := map[string]int64{from: -cents, to: cents}
 		for _, id := range []string{min(from, to), max(from, to)} {

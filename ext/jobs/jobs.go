@@ -87,9 +87,11 @@ func New[T any](guard *idempotency.Guard, rules Rules) (*Kind[T], error) {
 	all.Prefix, all.Retention, all.OnError = rules.Name, durationpb.New(rules.Retention), rules.OnError
 	all.Wait = cmp.Or(all.Wait, durationpb.New(0))
 	k := &Kind[T]{guard: internal.Of(guard)}
-	k.policy = policy.Compile(policy.Source{Method: rules.Name, Settings: policy.Settings{
-		Methods: map[string]policy.MethodSettings{rules.Name: {Rules: all}}, NoTransactions: k.guard.Policies.NoTransactions,
-	}})
+	k.policy = policy.Compile(policy.Source{
+		Method:         rules.Name,
+		Methods:        map[string]policy.MethodSettings{rules.Name: {Rules: all}},
+		NoTransactions: k.guard.Policies.NoTransactions,
+	})
 	if k.policy.Err != nil {
 		return nil, fmt.Errorf("jobs: %w", k.policy.Err)
 	}

@@ -27,8 +27,8 @@ type Tx = sqlstore.Querier
 //   - Unavailable: the connection failed, perhaps after the commit. A retry
 //     with the same key gets the answer if so, and runs if not.
 //   - Internal: rolled back, for a reason that a retry is unlikely to change.
-func Transact[R any](ctx context.Context, s *Store, db *sql.DB, work func(tx Tx) (R, error)) (R, error) {
-	return sqlstore.Transact(ctx, s.db, func() (Tx, *sqlstore.Tx, error) { return begin(ctx, db) }, work)
+func (s *Store) Transact[R any](ctx context.Context, db *sql.DB, work func(tx Tx) (R, error)) (R, error) {
+	return s.db.Transact(ctx, func() (Tx, *sqlstore.Tx, error) { return begin(ctx, db) }, work)
 }
 
 // JoinsTransactions tells a guard that its methods may be transactional.

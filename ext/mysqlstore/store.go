@@ -1,6 +1,6 @@
 // Package mysqlstore keeps a guard's records in MySQL 8 or MariaDB 10.11 and
 // later, through database/sql and github.com/go-sql-driver/mysql. With
-// [Transact], a handler's effect and its answer are stored together or not at all.
+// [Store.Transact], a handler's effect and its answer are stored together or not at all.
 package mysqlstore
 
 import (

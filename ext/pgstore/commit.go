@@ -33,16 +33,16 @@ type SQLTx = sqlstore.Querier
 //   - Unavailable: the connection failed, perhaps after the commit. A retry
 //     with the same key gets the answer if so, and runs if not.
 //   - Internal: rolled back, for a reason that a retry is unlikely to change.
-func Transact[R any](ctx context.Context, s *Store, db Beginner, work func(tx pgx.Tx) (R, error)) (R, error) {
-	return sqlstore.Transact(ctx, s.db, func() (pgx.Tx, *sqlstore.Tx, error) {
+func (s *Store) Transact[R any](ctx context.Context, db Beginner, work func(tx pgx.Tx) (R, error)) (R, error) {
+	return s.db.Transact(ctx, func() (pgx.Tx, *sqlstore.Tx, error) {
 		tx, err := db.BeginTx(ctx, pgx.TxOptions{})
 		return withoutCommit{tx}, joinPgx(ctx, tx), err
 	}, work)
 }
 
-// TransactSQL is [Transact] for database/sql.
-func TransactSQL[R any](ctx context.Context, s *Store, db *sql.DB, work func(tx SQLTx) (R, error)) (R, error) {
-	return sqlstore.Transact(ctx, s.db, func() (SQLTx, *sqlstore.Tx, error) {
+// TransactSQL is [Store.Transact] for database/sql.
+func (s *Store) TransactSQL[R any](ctx context.Context, db *sql.DB, work func(tx SQLTx) (R, error)) (R, error) {
+	return s.db.Transact(ctx, func() (SQLTx, *sqlstore.Tx, error) {
 		tx, err := db.BeginTx(ctx, nil)
 		return struct{ SQLTx }{tx}, s.joinSQL(tx), err // Not even a type assertion can end it.
 	}, work)
@@ -54,7 +54,7 @@ func (withoutCommit) Commit(context.Context) error {
 	return errors.New("pgstore: Transact commits, with the call's record, when its function returns")
 }
 
-// Commit is the end of [Transact], for a transaction that the handler has begun
+// Commit is the end of [Store.Transact], for a transaction that the handler has begun
 // itself: it writes the call's record in tx and commits tx, or else rolls it
 // back. response is what the handler will return. tx must not be a nested
 // transaction, whose commit only releases a savepoint.

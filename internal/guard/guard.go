@@ -70,7 +70,7 @@ func New[O Option](s store.Store, scope func(context.Context) (string, error), o
 		}
 	}
 	_, transactions := store.As[store.Transactional](s)
-	g := &Guard{Config: Config{Store: s, Scope: scope, TraceID: traceParent, StoreTimeout: time.Second, Reporter: event.Reporter{Logger: slog.Default()}}}
+	g := &Guard{Store: s, Scope: scope, TraceID: traceParent, StoreTimeout: time.Second, Reporter: event.Reporter{Logger: slog.Default()}}
 	g.Policies.Settings = policy.Settings{Methods: map[string]policy.MethodSettings{}, KeyEntry: wire.KeyEntry, NoTransactions: !transactions}
 	for _, option := range options {
 		if Option(option) == nil {

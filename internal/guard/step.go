@@ -43,7 +43,7 @@ func Step[T any](ctx context.Context, name string, once bool, work func(context.
 		defer cancel(nil)
 		value, workErr := work(ctx, run.key)
 		if calls := run.close(); workErr == nil {
-			step, value = succeed(run.call, value)
+			step, value = run.call.succeed(value)
 			err = nil
 			if step.GetState() == record.Step_STATE_SUCCEEDED {
 				return value, nil
@@ -101,7 +101,7 @@ func journalFor[T any](ctx context.Context, name string) (*journal, error) {
 }
 
 // succeed returns the outcome of a step that has a value, and that value as a resumed run will get it.
-func succeed[T any](c *Call, value T) (*record.Step, T) {
+func (c *Call) succeed[T any](value T) (*record.Step, T) {
 	plain, value, err := answer.StoreValue(value, maxStepValue)
 	if err != nil {
 		plain = answer.EncodeFailure(status.New(codes.Internal, err.Error()), new(answer.Stored))

@@ -48,10 +48,9 @@ func TestLockIsLostOnTimeHoweverLittleOfItsLeaseIsLeft(t *testing.T) {
 			if _, err := h.Lock("lock", func() {}); err != nil {
 				t.Fatal(err)
 			}
-			time.Sleep(left - 1)
+			synctest.Sleep(left - time.Nanosecond)
 			early := owner.lost.Load()
-			time.Sleep(1)
-			if synctest.Wait(); early != 0 || owner.lost.Load() != 1 {
+			if synctest.Sleep(time.Nanosecond); early != 0 || owner.lost.Load() != 1 {
 				t.Errorf("with %v left, %d were lost before the lease ended and %d as it did", left, early, owner.lost.Load())
 			}
 		})

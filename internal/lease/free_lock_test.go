@@ -225,7 +225,7 @@ var (
 func below[Int ~int | ~int64](n Int) Int {
 	seededMu.Lock()
 	defer seededMu.Unlock()
-	return Int(seeded.Int64N(int64(n)))
+	return seeded.N(n)
 }
 
 func TestFencesRiseAndLocksExclude(t *testing.T) {

@@ -9,9 +9,9 @@ package outgoing
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"slices"
 	"strings"
+	"uuid"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -39,9 +39,7 @@ type Key struct {
 
 // RandomKey makes a key.
 func RandomKey() Key {
-	var seed [16]byte
-	_, _ = rand.Read(seed[:]) // never fails
-	return Key{Text: wire.FormatKey(seed), Made: true}
+	return Key{Text: uuid.NewV4().String(), Made: true}
 }
 
 // CallOption is a gRPC call option of this library's, or all of a call's together.

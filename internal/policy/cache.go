@@ -97,8 +97,8 @@ func splitMethod(method string) (service protoreflect.FullName, name protoreflec
 // forms that tools print: without the first slash, or with a dot for the second.
 func FullMethod(name string) (string, error) {
 	method := strings.TrimPrefix(strings.TrimSpace(name), "/")
-	if dot := strings.LastIndexByte(method, '.'); dot >= 0 && !strings.Contains(method, "/") {
-		method = method[:dot] + "/" + method[dot+1:]
+	if service, short, ok := strings.CutLast(method, "."); ok && !strings.Contains(method, "/") {
+		method = service + "/" + short
 	}
 	if method = "/" + method; !methodForm.MatchString(method) {
 		return "", fmt.Errorf("%.100q is not a full method name such as /orders.v1.OrderService/CreateOrder", name)

@@ -47,7 +47,7 @@ func FuzzFullMethod(f *testing.F) {
 
 // unguardedCall is all that the guard does for a call with no rules and no key.
 func unguardedCall(t testing.TB) func() {
-	cache, request := &Cache{Settings: Settings{KeyEntry: wire.KeyEntry}}, new(testpb.Request)
+	cache, request := &Cache{KeyEntry: wire.KeyEntry}, new(testpb.Request)
 	ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs("x-user-id", "user-1"))
 	return func() {
 		if p := cache.For(testpb.Shop_Plain_FullMethodName, request); p.Class != GuardedWhenKeyed || p.NeedsKey(ctx, request) {

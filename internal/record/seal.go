@@ -31,6 +31,7 @@ func (r *Record) Seal(id *Identity, answer []byte) []byte {
 	if len(answer) >= compressFrom {
 		compressed := Scratch()
 		defer compressed.Free()
+		//nolint:staticcheck // S2 is part of the record format, which older servers must read
 		if compressed.Bytes = s2.Encode(compressed.Bytes, answer); len(compressed.Bytes) < len(answer) {
 			codec, answer = codecS2, compressed.Bytes
 		}

@@ -4,13 +4,13 @@
 package wire
 
 import (
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"uuid"
 )
 
 // Metadata names.
@@ -114,8 +114,7 @@ func Replayable(name string) bool {
 // FormatKey writes a version 4 UUID, which AIP-155 fields require.
 func FormatKey(b [16]byte) string {
 	b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80
-	x := hex.EncodeToString(b[:])
-	return x[:8] + "-" + x[8:12] + "-" + x[12:16] + "-" + x[16:20] + "-" + x[20:]
+	return uuid.UUID(b).String()
 }
 
 // IsText reports whether gRPC can carry s as the value of a text entry.

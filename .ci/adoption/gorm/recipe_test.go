@@ -37,7 +37,7 @@ func TestMySQL(t *testing.T) {
 	records := mysqlstore.New(pool)
 	must(t, records.Migrate(t.Context()))
 	check(t, db, records, func(ctx context.Context, placeOrder work) (*pb.Response, error) {
-		return mysqlstore.Transact(ctx, records, pool, func(tx mysqlstore.Tx) (*pb.Response, error) {
+		return records.Transact(ctx, pool, func(tx mysqlstore.Tx) (*pb.Response, error) {
 			session := db.Session(&gorm.Session{Context: ctx, NewDB: true})
 			session.Statement.ConnPool = tx
 			return placeOrder(session)
@@ -51,7 +51,7 @@ func TestPostgres(t *testing.T) {
 	must(t, records.Migrate(t.Context()))
 	t.Run("TransactSQL", func(t *testing.T) {
 		check(t, db, records, func(ctx context.Context, placeOrder work) (*pb.Response, error) {
-			return pgstore.TransactSQL(ctx, records, pool, func(tx pgstore.SQLTx) (*pb.Response, error) {
+			return records.TransactSQL(ctx, pool, func(tx pgstore.SQLTx) (*pb.Response, error) {
 				session := db.Session(&gorm.Session{Context: ctx, NewDB: true})
 				session.Statement.ConnPool = tx
 				return placeOrder(session)

@@ -63,13 +63,12 @@ func (c *cluster) owner(ctx context.Context, key string) (*node, error) {
 
 // follow returns the node that from has redirected key to.
 func (c *cluster) follow(ctx context.Context, from *node, redirect error, key string) (*node, error) {
-	addr := redirect.Error()[strings.LastIndexByte(redirect.Error(), ' ')+1:]
-	colon := strings.LastIndexByte(addr, ':')
-	host := strings.Trim(addr[:max(0, colon)], "[]")
-	if host == "" { // the same host
+	_, addr, _ := strings.CutLast(redirect.Error(), " ")
+	host, port, _ := strings.CutLast(addr, ":")      // Redis does not bracket an IPv6 address
+	if host = strings.Trim(host, "[]"); host == "" { // the same host
 		host, _, _ = net.SplitHostPort(from.client.Options().Addr)
 	}
-	addr = net.JoinHostPort(host, addr[colon+1:])
+	addr = net.JoinHostPort(host, port)
 	isKnown := func() bool { n := c.nodeAt(addr); return n != nil && n.healthy.Load() }
 	var err error
 	if !isKnown() {

@@ -22,7 +22,7 @@ type Tx struct {
 }
 
 // Transact begins a transaction, runs work on the driver's form of it, and ends it with [DB.Commit].
-func Transact[T, R any](ctx context.Context, db *DB, begin func() (T, *Tx, error), work func(T) (R, error)) (none R, err error) {
+func (db *DB) Transact[T, R any](ctx context.Context, begin func() (T, *Tx, error), work func(T) (R, error)) (none R, err error) {
 	call := guard.From(ctx)
 	if call == nil {
 		return none, errNoCall

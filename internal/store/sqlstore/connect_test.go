@@ -25,7 +25,7 @@ func TestConnectCallerGetsTheCommittedResponse(t *testing.T) {
 	s := newSite(t, "mysql")
 	store := mysqlstore.New(s.admin)
 	server := httptest.NewServer(connect.NewUnaryHandler(method, func(ctx context.Context, _ *connect.Request[testpb.Request]) (*response, error) {
-		_, err := mysqlstore.Transact(ctx, store, s.admin, func(mysqlstore.Tx) (*response, error) {
+		_, err := store.Transact(ctx, s.admin, func(mysqlstore.Tx) (*response, error) {
 			return connect.NewResponse(&testpb.Response{Run: 7}), nil
 		})
 		return nil, errors.Join(err, errors.New("after the commit"))
@@ -50,7 +50,7 @@ func TestConnectHeadersAreCommittedWithTheResponse(t *testing.T) {
 	store := mysqlstore.New(s.admin)
 	recovering := connect.WithRecover(func(context.Context, connect.Spec, http.Header, any) error { return errors.New("recovered") })
 	server := httptest.NewServer(connect.NewUnaryHandler(method, func(ctx context.Context, r *connect.Request[testpb.Request]) (*response, error) {
-		answer, err := mysqlstore.Transact(ctx, store, s.admin, func(mysqlstore.Tx) (*response, error) {
+		answer, err := store.Transact(ctx, s.admin, func(mysqlstore.Tx) (*response, error) {
 			answer := connect.NewResponse(new(testpb.Response))
 			info, _ := connect.CallInfoForHandlerContext(ctx)
 			info.ResponseHeader().Set("Info", "header")

@@ -151,7 +151,7 @@ func connectPgx(url string, connections int, dial dialer) (database, error) {
 			}, err
 		},
 		transact: func(ctx context.Context, work func(session) (*testpb.Response, error)) (*testpb.Response, error) {
-			return pgstore.Transact(ctx, store, pool, func(tx pgx.Tx) (*testpb.Response, error) { return work(pgxSession(tx)) })
+			return store.Transact(ctx, pool, func(tx pgx.Tx) (*testpb.Response, error) { return work(pgxSession(tx)) })
 		},
 		close: pool.Close,
 	}, nil
@@ -186,7 +186,7 @@ func connectPgxSQL(url string, connections int, dial dialer) (database, error) {
 		}, err
 	}
 	db.transact = func(ctx context.Context, work func(session) (*testpb.Response, error)) (*testpb.Response, error) {
-		return pgstore.TransactSQL(ctx, store, pool, func(tx pgstore.SQLTx) (*testpb.Response, error) { return work(sqlSession(tx)) })
+		return store.TransactSQL(ctx, pool, func(tx pgstore.SQLTx) (*testpb.Response, error) { return work(sqlSession(tx)) })
 	}
 	return db, nil
 }
@@ -206,7 +206,7 @@ func connectMySQL(dsn string, connections int, dial dialer) (database, error) {
 	db := onSQL(store, pool)
 	db.begin = func(ctx context.Context) (transaction, error) { return beginMySQL(ctx, store, pool) }
 	db.transact = func(ctx context.Context, work func(session) (*testpb.Response, error)) (*testpb.Response, error) {
-		return mysqlstore.Transact(ctx, store, pool, func(tx mysqlstore.Tx) (*testpb.Response, error) { return work(sqlSession(tx)) })
+		return store.Transact(ctx, pool, func(tx mysqlstore.Tx) (*testpb.Response, error) { return work(sqlSession(tx)) })
 	}
 	return db, nil
 }
@@ -217,7 +217,7 @@ func beginMySQL(ctx context.Context, store *mysqlstore.Store, pool *sql.DB) (tra
 	var result error
 	go func() {
 		defer close(ended)
-		_, result = mysqlstore.Transact(ctx, store, pool, func(tx mysqlstore.Tx) (any, error) {
+		_, result = store.Transact(ctx, pool, func(tx mysqlstore.Tx) (any, error) {
 			begun <- tx
 			return (<-end)()
 		})

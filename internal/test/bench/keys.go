@@ -2,8 +2,8 @@ package bench
 
 import (
 	"encoding/binary"
-	"encoding/hex"
 	"math/rand/v2"
+	"uuid"
 )
 
 const (
@@ -38,11 +38,9 @@ func (k *keySource) next() string {
 }
 
 func appendUUID(dst []byte, rng *rand.Rand) []byte {
-	var id [16]byte
+	var id uuid.UUID
 	binary.LittleEndian.PutUint64(id[:8], rng.Uint64())
 	binary.LittleEndian.PutUint64(id[8:], rng.Uint64())
-	for _, group := range [...][]byte{id[:4], id[4:6], id[6:8], id[8:10]} {
-		dst = append(hex.AppendEncode(dst, group), '-')
-	}
-	return hex.AppendEncode(dst, id[10:])
+	dst, _ = id.AppendText(dst) // never fails
+	return dst
 }

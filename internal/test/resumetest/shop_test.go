@@ -166,7 +166,7 @@ type setup struct {
 }
 
 func openShop(t *testing.T, c setup) *shop {
-	s := &shop{network: network{faults: c.faults}, bankStore: cutStore{Store: idempotency.NewMemoryStore()}}
+	s := &shop{faults: c.faults, bankStore: cutStore{Store: idempotency.NewMemoryStore()}}
 	if c.store == nil {
 		c.store = idempotency.NewMemoryStore()
 	}

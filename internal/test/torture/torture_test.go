@@ -169,7 +169,7 @@ func raceOnOneKey(w *workload) {
 	t := w.newTrail(false)
 	var rivals sync.WaitGroup
 	for server := range serverCount {
-		rivals.Go(func() { w.try(t, plan{script: script{ending: succeeded}, server: server, timeout: time.Minute}) })
+		rivals.Go(func() { w.try(t, plan{ending: succeeded, server: server, timeout: time.Minute}) })
 	}
 	rivals.Wait()
 }
@@ -178,6 +178,6 @@ func raceOnOneKey(w *workload) {
 func retryOnceInDoubt(w *workload) {
 	t := w.newTrail(true)
 	for range 2 {
-		w.try(t, plan{script: script{at: texted, mishap: lostReply}, timeout: time.Minute})
+		w.try(t, plan{at: texted, mishap: lostReply, timeout: time.Minute})
 	}
 }

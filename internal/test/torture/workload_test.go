@@ -175,7 +175,7 @@ func (w *workload) try(t *trail, p plan) call {
 // checker to say.
 func (w *workload) settle(t *trail, random *rand.Rand, deadline time.Time) {
 	for {
-		c := w.try(t, plan{script: script{ending: succeeded}, server: random.IntN(serverCount), timeout: w.patience, replay: true})
+		c := w.try(t, plan{ending: succeeded, server: random.IntN(serverCount), timeout: w.patience, replay: true})
 		switch {
 		case c.final():
 			return

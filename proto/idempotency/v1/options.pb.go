@@ -711,9 +711,9 @@ var (
 	// Guards a unary method, so that its handler runs at most once per key.
 	// `= {}` takes every default.
 	//
-	//	rpc CreateOrder(CreateOrderRequest) returns (Order) {
-	//	  option (idempotency.v1.method) = {retention: {seconds: 3600}};
-	//	}
+	//   rpc CreateOrder(CreateOrderRequest) returns (Order) {
+	//     option (idempotency.v1.method) = {retention: {seconds: 3600}};
+	//   }
 	//
 	// optional idempotency.v1.MethodRules method = 73461;
 	E_Method = &file_idempotency_v1_options_proto_extTypes[0]
@@ -723,7 +723,7 @@ var (
 var (
 	// Gives a field of a request a part in guarding it.
 	//
-	//	string payment_no = 1 [(idempotency.v1.field).key = true];
+	//   string payment_no = 1 [(idempotency.v1.field).key = true];
 	//
 	// optional idempotency.v1.FieldRules field = 73461;
 	E_Field = &file_idempotency_v1_options_proto_extTypes[1]
