@@ -404,6 +404,20 @@ func TestMisuseFailsTheCallAndRepeatsNothing(t *testing.T) {
 		"a channel": {func(ctx context.Context, r *tries) {
 			_, _ = idempotency.Step(ctx, "a", func(context.Context, string) (chan int, error) { return nil, r.note("a", "", nil) })
 		}, "cannot be stored", 0},
+		"a map with struct keys": {func(ctx context.Context, r *tries) {
+			type stock struct {
+				Left map[struct{ Shelf, Bin int }]int
+			}
+			_, _ = idempotency.Step(ctx, "a", func(context.Context, string) (stock, error) {
+				return stock{map[struct{ Shelf, Bin int }]int{{1, 2}: 3}}, r.note("a", "", nil)
+			})
+		}, "cannot be stored", 0},
+		"a tag that JSON refuses": {func(ctx context.Context, r *tries) {
+			type hold struct {
+				Until time.Time `json:"until,format:unix"`
+			}
+			_, _ = idempotency.Step(ctx, "a", func(context.Context, string) (hold, error) { return hold{}, r.note("a", "", nil) })
+		}, "cannot be stored", 0},
 		"NaN":           {returning(math.NaN()), "cannot be stored", 1},
 		"a large value": {returning(strings.Repeat("v", 65<<10)), "64 KiB", 1},
 		"too many steps": {func(ctx context.Context, r *tries) {

@@ -3,7 +3,6 @@ package guard
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -88,13 +87,12 @@ func journalFor[T any](ctx context.Context, name string) (*journal, error) {
 		c.skippedStep.Store(&err)
 		return nil, err
 	}
-	var zero T
-	switch _, err := answer.EncodeValue(zero); {
+	switch err := answer.CheckType[T](); {
 	case strings.TrimSpace(name) == "" || len(name) > maxStepName:
 		return nil, c.journal.stop((*journal).misuse, fmt.Sprintf("a step's name must have 1 to %d bytes, not %.64q", maxStepName, name))
 	case stepIn(ctx) != nil:
 		return nil, c.journal.stop((*journal).misuse, fmt.Sprintf("the step %q is inside another; call it from the handler", name))
-	case errors.As(err, new(*json.UnsupportedTypeError)):
+	case err != nil:
 		return nil, c.journal.stop((*journal).misuse, fmt.Sprintf("the value of the step %q cannot be stored: %v", name, err))
 	}
 	return c.journal, nil

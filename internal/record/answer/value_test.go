@@ -1,0 +1,57 @@
+package answer
+
+import (
+	"encoding/json/jsontext"
+	"io"
+	"net/netip"
+	"testing"
+	"time"
+
+	"google.golang.org/protobuf/types/known/structpb"
+)
+
+type (
+	point   struct{ X, Y int }
+	grid    struct{ Cells map[point]int }
+	picky   map[point]int
+	pickyV2 map[point]int
+)
+
+func (picky) MarshalJSON() ([]byte, error)            { return nil, io.EOF }
+func (pickyV2) MarshalJSONTo(*jsontext.Encoder) error { return io.EOF }
+
+func TestCheckTypeRefusesWhatJSONCannotHold(t *testing.T) {
+	for name, err := range map[string]error{
+		"a function":        CheckType[func()](),
+		"struct keys":       CheckType[map[point]int](),
+		"boolean keys":      CheckType[map[bool]int](),
+		"a map in an array": CheckType[[1]grid](),
+		"an embedded map":   CheckType[struct{ grid }](),
+	} {
+		if err == nil {
+			t.Errorf("%s: no error", name)
+		}
+	}
+}
+
+func TestCheckTypeAcceptsWhatMayBeStored(t *testing.T) {
+	type skipping struct {
+		_       map[point]int
+		Skipped map[point]int `json:"-"`
+		Omitted map[point]int `json:",omitempty"`
+		Next    *skipping
+	}
+	for name, err := range map[string]error{
+		"anything":                CheckType[any](),
+		"a message":               CheckType[*structpb.Struct](),
+		"integer keys":            CheckType[map[time.Duration]time.Time](),
+		"text keys":               CheckType[map[netip.Addr]int](),
+		"fields that are skipped": CheckType[skipping](),
+		"its own encoding":        CheckType[picky](),
+		"its own v2 encoding":     CheckType[pickyV2](),
+	} {
+		if err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
