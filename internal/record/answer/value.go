@@ -4,12 +4,9 @@ import (
 	"bytes"
 	"encoding"
 	"encoding/json"
-	jsonv2 "encoding/json/v2"
-	"errors"
 	"fmt"
 	"reflect"
 	"slices"
-	"strings"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/wrapperspb"
@@ -40,54 +37,6 @@ func DecodeValue[T any](message proto.Message) (zero T, err error) {
 		return zero, err
 	}
 	return value, nil
-}
-
-// CheckType returns an error if the type alone shows that a T cannot be stored.
-func CheckType[T any]() error {
-	var zero T
-	if _, ok := any(zero).(proto.Message); ok {
-		return nil
-	}
-	// A type that encodes itself may refuse only its zero value.
-	_, err := json.Marshal(zero)
-	if errors.As(err, new(*json.UnsupportedTypeError)) || err != nil && !errors.As(err, new(*json.MarshalerError)) {
-		return err
-	}
-	return checkMapKeys(reflect.TypeFor[T]())
-}
-
-// checkMapKeys looks at the maps in t's zero value. Package json finds a key
-// that it cannot encode only when a map has an entry.
-func checkMapKeys(t reflect.Type) error {
-	if implements[json.Marshaler](t) || implements[jsonv2.MarshalerTo](t) || encodesAsText(t) {
-		return nil
-	}
-	switch t.Kind() {
-	case reflect.Map:
-		key := reflect.Zero(t.Key())
-		if key.Kind() != reflect.String && !key.CanInt() && !key.CanUint() && !key.CanFloat() && !encodesAsText(t.Key()) {
-			return &json.UnsupportedTypeError{Type: t}
-		}
-	case reflect.Array:
-		return checkMapKeys(t.Elem())
-	case reflect.Struct:
-		for field := range t.Fields() {
-			tag := field.Tag.Get("json")
-			encoded := field.IsExported() || field.Anonymous && field.Type.Kind() == reflect.Struct
-			if err := checkMapKeys(field.Type); err != nil && encoded && tag != "-" && !strings.Contains(tag, ",omit") {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func implements[I any](t reflect.Type) bool {
-	return t.Implements(reflect.TypeFor[I]()) || reflect.PointerTo(t).Implements(reflect.TypeFor[I]())
-}
-
-func encodesAsText(t reflect.Type) bool {
-	return implements[encoding.TextMarshaler](t) || implements[encoding.TextAppender](t)
 }
 
 // StoreValue returns a stored answer that holds a step's value, and what ReadValue makes of that.

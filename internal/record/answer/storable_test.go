@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 )
 
@@ -27,6 +28,14 @@ func TestCheckTypeRefusesWhatJSONCannotHold(t *testing.T) {
 		"boolean keys":      CheckType[map[bool]int](),
 		"a map in an array": CheckType[[1]grid](),
 		"an embedded map":   CheckType[struct{ grid }](),
+		"behind a pointer":  CheckType[*struct{ Done chan int }](),
+		"in a slice":        CheckType[[]grid](),
+		"in a map's values": CheckType[map[string]*grid](),
+		"an error":          CheckType[struct{ Err error }](),
+		"any message":       CheckType[proto.Message](),
+		"omitted when empty": CheckType[struct {
+			Cells map[point]int `json:",omitempty"`
+		}](),
 	} {
 		if err == nil {
 			t.Errorf("%s: no error", name)
@@ -38,12 +47,12 @@ func TestCheckTypeAcceptsWhatMayBeStored(t *testing.T) {
 	type skipping struct {
 		_       map[point]int
 		Skipped map[point]int `json:"-"`
-		Omitted map[point]int `json:",omitempty"`
 		Next    *skipping
 	}
 	for name, err := range map[string]error{
 		"anything":                CheckType[any](),
 		"a message":               CheckType[*structpb.Struct](),
+		"messages in a struct":    CheckType[struct{ All []*structpb.Struct }](),
 		"integer keys":            CheckType[map[time.Duration]time.Time](),
 		"text keys":               CheckType[map[netip.Addr]int](),
 		"fields that are skipped": CheckType[skipping](),

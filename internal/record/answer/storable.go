@@ -1,0 +1,76 @@
+package answer
+
+import (
+	"encoding"
+	"encoding/json"
+	jsonv2 "encoding/json/v2"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync"
+
+	"google.golang.org/protobuf/proto"
+)
+
+var checkedTypes sync.Map // of reflect.Type, each of which has passed
+
+// CheckType returns an error if a T has a part that JSON cannot bring back. Package json
+// itself notices only once that part is set, which is after the step has taken effect.
+func CheckType[T any]() error {
+	var zero T
+	_, isMessage := any(zero).(proto.Message)
+	t := reflect.TypeFor[T]()
+	if _, passed := checkedTypes.Load(t); passed || isMessage {
+		return nil
+	}
+	if part := unstorablePart(t, map[reflect.Type]bool{}); part != nil {
+		return fmt.Errorf("JSON cannot hold a %v", part)
+	}
+	// This finds faulty tags. A type that encodes itself may refuse only its zero value.
+	if _, err := json.Marshal(zero); err != nil && !errors.As(err, new(*json.MarshalerError)) {
+		return err
+	}
+	checkedTypes.Store(t, nil)
+	return nil
+}
+
+func unstorablePart(t reflect.Type, seen map[reflect.Type]bool) reflect.Type {
+	switch reflect.New(t).Interface().(type) {
+	case json.Marshaler, jsonv2.MarshalerTo, encoding.TextMarshaler, encoding.TextAppender:
+		return nil
+	}
+	if seen[t] {
+		return nil
+	}
+	switch seen[t] = true; t.Kind() {
+	case reflect.Chan, reflect.Func, reflect.Complex64, reflect.Complex128, reflect.UnsafePointer:
+		return t
+	case reflect.Interface:
+		if t.NumMethod() > 0 { // nothing says which type to decode
+			return t
+		}
+	case reflect.Map:
+		if !isMapKey(t.Key()) {
+			return t
+		}
+		return unstorablePart(t.Elem(), seen)
+	case reflect.Pointer, reflect.Slice, reflect.Array:
+		return unstorablePart(t.Elem(), seen)
+	case reflect.Struct:
+		for field := range t.Fields() {
+			if field.Tag.Get("json") == "-" || !field.IsExported() && !field.Anonymous {
+				continue
+			}
+			if part := unstorablePart(field.Type, seen); part != nil {
+				return part
+			}
+		}
+	}
+	return nil
+}
+
+func isMapKey(t reflect.Type) bool {
+	key := reflect.New(t)
+	_, isText := key.Interface().(encoding.TextUnmarshaler)
+	return isText || t.Kind() == reflect.String || key.Elem().CanInt() || key.Elem().CanUint() || key.Elem().CanFloat()
+}
