@@ -4,7 +4,6 @@ import (
 	"encoding"
 	"encoding/json"
 	jsonv2 "encoding/json/v2"
-	"errors"
 	"fmt"
 	"reflect"
 	"sync"
@@ -23,20 +22,17 @@ func CheckType[T any]() error {
 	if _, passed := checkedTypes.Load(t); passed || isMessage {
 		return nil
 	}
-	if part := unstorablePart(t, map[reflect.Type]bool{}); part != nil {
-		return fmt.Errorf("JSON cannot hold a %v", part)
-	}
-	// This finds faulty tags. A type that encodes itself may refuse only its zero value.
-	if _, err := json.Marshal(zero); err != nil && !errors.As(err, new(*json.MarshalerError)) {
+	if err := checkJSON(t, map[reflect.Type]bool{}); err != nil {
 		return err
 	}
 	checkedTypes.Store(t, nil)
 	return nil
 }
 
-func unstorablePart(t reflect.Type, seen map[reflect.Type]bool) reflect.Type {
+func checkJSON(t reflect.Type, seen map[reflect.Type]bool) error {
 	switch reflect.New(t).Interface().(type) {
-	case json.Marshaler, jsonv2.MarshalerTo, encoding.TextMarshaler, encoding.TextAppender:
+	case json.Marshaler, jsonv2.MarshalerTo, encoding.TextMarshaler, encoding.TextAppender,
+		json.Unmarshaler, jsonv2.UnmarshalerFrom, encoding.TextUnmarshaler:
 		return nil
 	}
 	if seen[t] {
@@ -44,30 +40,34 @@ func unstorablePart(t reflect.Type, seen map[reflect.Type]bool) reflect.Type {
 	}
 	switch seen[t] = true; t.Kind() {
 	case reflect.Chan, reflect.Func, reflect.Complex64, reflect.Complex128, reflect.UnsafePointer:
-		return t
+		return cannotHold(t)
 	case reflect.Interface:
 		if t.NumMethod() > 0 { // nothing says which type to decode
-			return t
+			return cannotHold(t)
 		}
 	case reflect.Map:
 		if !isMapKey(t.Key()) {
-			return t
+			return cannotHold(t)
 		}
-		return unstorablePart(t.Elem(), seen)
+		return checkJSON(t.Elem(), seen)
 	case reflect.Pointer, reflect.Slice, reflect.Array:
-		return unstorablePart(t.Elem(), seen)
+		return checkJSON(t.Elem(), seen)
 	case reflect.Struct:
 		for field := range t.Fields() {
 			if field.Tag.Get("json") == "-" || !field.IsExported() && !field.Anonymous {
 				continue
 			}
-			if part := unstorablePart(field.Type, seen); part != nil {
-				return part
+			if err := checkJSON(field.Type, seen); err != nil {
+				return err
 			}
 		}
+		// This finds faulty tags. Unlike encoding a zero value, it calls no method of a field.
+		return json.Unmarshal([]byte("{}"), reflect.New(t).Interface())
 	}
 	return nil
 }
+
+func cannotHold(t reflect.Type) error { return fmt.Errorf("JSON cannot hold a %v", t) }
 
 func isMapKey(t reflect.Type) bool {
 	key := reflect.New(t)

@@ -1,9 +1,12 @@
 package answer
 
 import (
+	"encoding/json"
 	"encoding/json/jsontext"
+	"fmt"
 	"io"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,16 +26,18 @@ func (pickyV2) MarshalJSONTo(*jsontext.Encoder) error { return io.EOF }
 
 func TestCheckTypeRefusesWhatJSONCannotHold(t *testing.T) {
 	for name, err := range map[string]error{
-		"a function":        CheckType[func()](),
-		"struct keys":       CheckType[map[point]int](),
-		"boolean keys":      CheckType[map[bool]int](),
-		"a map in an array": CheckType[[1]grid](),
-		"an embedded map":   CheckType[struct{ grid }](),
-		"behind a pointer":  CheckType[*struct{ Done chan int }](),
-		"in a slice":        CheckType[[]grid](),
-		"in a map's values": CheckType[map[string]*grid](),
-		"an error":          CheckType[struct{ Err error }](),
-		"any message":       CheckType[proto.Message](),
+		"a function":             CheckType[func()](),
+		"struct keys":            CheckType[map[point]int](),
+		"boolean keys":           CheckType[map[bool]int](),
+		"a map in an array":      CheckType[[1]grid](),
+		"an embedded map":        CheckType[struct{ grid }](),
+		"behind a pointer":       CheckType[*struct{ Done chan int }](),
+		"in a slice":             CheckType[[]grid](),
+		"in a map's values":      CheckType[map[string]*grid](),
+		"an error":               CheckType[struct{ Err error }](),
+		"any message":            CheckType[proto.Message](),
+		"a tag behind a pointer": CheckType[*formatted](),
+		"a tag in a slice":       CheckType[[]formatted](),
 		"omitted when empty": CheckType[struct {
 			Cells map[point]int `json:",omitempty"`
 		}](),
@@ -56,6 +61,8 @@ func TestCheckTypeAcceptsWhatMayBeStored(t *testing.T) {
 		"integer keys":            CheckType[map[time.Duration]time.Time](),
 		"text keys":               CheckType[map[netip.Addr]int](),
 		"fields that are skipped": CheckType[skipping](),
+		"no valid zero value":     CheckType[struct{ Size size }](),
+		"its own decoding":        CheckType[variant](),
 		"its own encoding":        CheckType[picky](),
 		"its own v2 encoding":     CheckType[pickyV2](),
 	} {
@@ -63,4 +70,28 @@ func TestCheckTypeAcceptsWhatMayBeStored(t *testing.T) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
+}
+
+// A size has no valid zero value.
+type size int
+
+func (s size) MarshalText() ([]byte, error) { return []byte{"SML"[s-1]}, nil }
+
+func (s *size) UnmarshalText(text []byte) error {
+	*s = size(strings.Index("SML", string(text)) + 1)
+	return nil
+}
+
+type formatted struct {
+	Until time.Time `json:"until,format:unix"`
+}
+
+// A variant chooses the type of its field as it decodes.
+type variant struct{ Value fmt.Stringer }
+
+func (v *variant) UnmarshalJSON(text []byte) error {
+	var fields struct{ Value time.Duration }
+	err := json.Unmarshal(text, &fields)
+	v.Value = fields.Value
+	return err
 }
