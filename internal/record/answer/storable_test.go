@@ -5,6 +5,7 @@ import (
 	"encoding/json/jsontext"
 	"fmt"
 	"io"
+	"math/big"
 	"net/netip"
 	"strings"
 	"testing"
@@ -94,4 +95,12 @@ func (v *variant) UnmarshalJSON(text []byte) error {
 	err := json.Unmarshal(text, &fields)
 	v.Value = fields.Value
 	return err
+}
+
+func TestStoreValueFindsMethodsOnPointers(t *testing.T) {
+	type balance struct{ Amount big.Int }
+	_, got, err := StoreValue(balance{*big.NewInt(7)}, 1<<10)
+	if err != nil || got.Amount.Int64() != 7 {
+		t.Errorf("got %v, %v; want 7", &got.Amount, err)
+	}
 }

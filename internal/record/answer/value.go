@@ -41,7 +41,13 @@ func DecodeValue[T any](message proto.Message) (zero T, err error) {
 
 // StoreValue returns a stored answer that holds a step's value, and what ReadValue makes of that.
 func StoreValue[T any](value T, limit int) (_ []byte, readBack T, _ error) {
-	message, err := EncodeValue(value)
+	var encodable any = value
+	if _, isMessage := encodable.(proto.Message); !isMessage {
+		// With a pointer, JSON finds the same methods as when it decodes. A second
+		// one keeps a *T from being taken for a message.
+		encodable = new(&value)
+	}
+	message, err := EncodeValue(encodable)
 	if err != nil {
 		return nil, readBack, err
 	}
