@@ -13,20 +13,30 @@ import (
 
 var checkedTypes sync.Map // of reflect.Type, each of which has passed
 
-// CheckType returns an error if a T has a part that JSON cannot bring back. Package json
+// CheckType returns an error if a T has a part that ReadValue cannot bring back. StoreValue
 // itself notices only once that part is set, which is after the step has taken effect.
 func CheckType[T any]() error {
-	var zero T
-	_, isMessage := any(zero).(proto.Message)
 	t := reflect.TypeFor[T]()
-	if _, passed := checkedTypes.Load(t); passed || isMessage {
+	if _, passed := checkedTypes.Load(t); passed {
 		return nil
 	}
-	if err := checkJSON(t, map[reflect.Type]bool{}); err != nil {
+	var zero T
+	if like, isMessage := any(zero).(proto.Message); isMessage {
+		if !makesOwnType(like) {
+			return fmt.Errorf("a %v is not a generated message; put a message in a named field, or in an Any", t)
+		}
+	} else if err := checkJSON(t, map[reflect.Type]bool{}); err != nil {
 		return err
 	}
 	checkedTypes.Store(t, nil)
 	return nil
+}
+
+// makesOwnType reports whether ReadValue can make a message of the same type as zero.
+// It cannot for a dynamic message, or for a struct that embeds a message.
+func makesOwnType(zero proto.Message) bool {
+	defer func() { _ = recover() }() // either may dereference nil
+	return reflect.TypeOf(zero.ProtoReflect().New().Interface()) == reflect.TypeOf(zero)
 }
 
 func checkJSON(t reflect.Type, seen map[reflect.Type]bool) error {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/dynamicpb"
 	"google.golang.org/protobuf/types/known/structpb"
 )
 
@@ -27,18 +28,21 @@ func (pickyV2) MarshalJSONTo(*jsontext.Encoder) error { return io.EOF }
 
 func TestCheckTypeRefusesWhatJSONCannotHold(t *testing.T) {
 	for name, err := range map[string]error{
-		"a function":             CheckType[func()](),
-		"struct keys":            CheckType[map[point]int](),
-		"boolean keys":           CheckType[map[bool]int](),
-		"a map in an array":      CheckType[[1]grid](),
-		"an embedded map":        CheckType[struct{ grid }](),
-		"behind a pointer":       CheckType[*struct{ Done chan int }](),
-		"in a slice":             CheckType[[]grid](),
-		"in a map's values":      CheckType[map[string]*grid](),
-		"an error":               CheckType[struct{ Err error }](),
-		"any message":            CheckType[proto.Message](),
-		"a tag behind a pointer": CheckType[*formatted](),
-		"a tag in a slice":       CheckType[[]formatted](),
+		"a function":                       CheckType[func()](),
+		"struct keys":                      CheckType[map[point]int](),
+		"boolean keys":                     CheckType[map[bool]int](),
+		"a map in an array":                CheckType[[1]grid](),
+		"an embedded map":                  CheckType[struct{ grid }](),
+		"behind a pointer":                 CheckType[*struct{ Done chan int }](),
+		"in a slice":                       CheckType[[]grid](),
+		"in a map's values":                CheckType[map[string]*grid](),
+		"an error":                         CheckType[struct{ Err error }](),
+		"any message":                      CheckType[proto.Message](),
+		"a tag behind a pointer":           CheckType[*formatted](),
+		"a tag in a slice":                 CheckType[[]formatted](),
+		"an embedded message":              CheckType[extended](),
+		"a pointer to an embedded message": CheckType[*extended](),
+		"a dynamic message":                CheckType[*dynamicpb.Message](),
 		"omitted when empty": CheckType[struct {
 			Cells map[point]int `json:",omitempty"`
 		}](),
@@ -103,4 +107,9 @@ func TestStoreValueFindsMethodsOnPointers(t *testing.T) {
 	if err != nil || got.Amount.Int64() != 7 {
 		t.Errorf("got %v, %v; want 7", &got.Amount, err)
 	}
+}
+
+type extended struct {
+	*structpb.Struct
+	Note string
 }
