@@ -41,9 +41,12 @@ func makesOwnType(zero proto.Message) bool {
 
 func checkJSON(t reflect.Type, seen map[reflect.Type]bool) error {
 	switch reflect.New(t).Interface().(type) {
-	case json.Marshaler, jsonv2.MarshalerTo, encoding.TextMarshaler, encoding.TextAppender,
-		json.Unmarshaler, jsonv2.UnmarshalerFrom, encoding.TextUnmarshaler:
+	case json.Marshaler, jsonv2.MarshalerTo, json.Unmarshaler, jsonv2.UnmarshalerFrom, encoding.TextUnmarshaler:
 		return nil
+	case encoding.TextMarshaler, encoding.TextAppender:
+		if t.Kind() != reflect.String {
+			return fmt.Errorf("a %v is written as text, but has no UnmarshalText", t)
+		}
 	}
 	if seen[t] {
 		return nil

@@ -43,6 +43,7 @@ func TestCheckTypeRefusesWhatJSONCannotHold(t *testing.T) {
 		"an embedded message":              CheckType[extended](),
 		"a pointer to an embedded message": CheckType[*extended](),
 		"a dynamic message":                CheckType[*dynamicpb.Message](),
+		"text that cannot be read":         CheckType[struct{ Label label }](),
 		"omitted when empty": CheckType[struct {
 			Cells map[point]int `json:",omitempty"`
 		}](),
@@ -113,3 +114,8 @@ type extended struct {
 	*structpb.Struct
 	Note string
 }
+
+// A label can be written as text, but not read.
+type label int
+
+func (label) MarshalText() ([]byte, error) { return []byte("new"), nil }
