@@ -1,4 +1,4 @@
-// Package pgstore keeps a guard's records in PostgreSQL 12 or later, through pgx
+// Package pgstore keeps a guard's records in PostgreSQL 15 or later, through pgx
 // or database/sql. With [Store.Transact], a handler's effect and its answer are
 // stored together or not at all.
 package pgstore
